@@ -1,0 +1,38 @@
+"""PyTorch Lightning DataModules for image and image+text data."""
+
+from datamodules import collate
+from datamodules.base import DataModule
+from datamodules.errors import DataError, DataModulesError, OptionError, ResumeError, WorkerError
+from datamodules.modules.dataset import DatasetDataModule
+from datamodules.modules.huggingface import HuggingFaceDataModule
+from datamodules.modules.image_folder import ImageFolderDataModule
+from datamodules.modules.manifest import ManifestDataModule
+from datamodules.modules.mixed import MixedDataModule
+from datamodules.modules.paired import PairedImageDataModule
+from datamodules.modules.torchvision import TorchvisionDataModule
+from datamodules.modules.vision_language import VisionLanguageDataModule
+from datamodules.modules.webdataset import WebDatasetDataModule
+from datamodules.predictions import PredictionWriter
+from datamodules.progress import show_log
+
+__all__ = [
+    "DataError",
+    "DataModule",
+    "DataModulesError",
+    "DatasetDataModule",
+    "HuggingFaceDataModule",
+    "ImageFolderDataModule",
+    "ManifestDataModule",
+    "MixedDataModule",
+    "OptionError",
+    "PairedImageDataModule",
+    "PredictionWriter",
+    "ResumeError",
+    "TorchvisionDataModule",
+    "VisionLanguageDataModule",
+    "WebDatasetDataModule",
+    "WorkerError",
+    "collate",
+]
+
+show_log()

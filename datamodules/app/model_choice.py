@@ -1,0 +1,122 @@
+"""Making the model: sized for the data, or as a checkpoint describes it."""
+
+import inspect
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import hydra
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig, OmegaConf
+
+from datamodules.app import models
+from datamodules.app.config import instantiate
+from datamodules.base import DataModule
+from datamodules.errors import OptionError
+from datamodules.fields import CONDITIONING, IMAGE, LABEL, MASK, TEXT
+from datamodules.files import absolute
+from datamodules.images.masks import MaskFormat, unpack
+from datamodules.loading.cursor import state_in_checkpoint
+from datamodules.progress import track
+
+
+def load_checkpoint(path: str) -> dict[str, Any]:
+    try:
+        checkpoint: dict[str, Any] = torch.load(absolute(path), "cpu", mmap=True, weights_only=True)
+    except FileNotFoundError:
+        raise OptionError(f"There is no checkpoint at {absolute(path)}. Check ckpt_path.") from None
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise OptionError(f"{path} cannot be read as a checkpoint: {str(error).splitlines()[0]}") from None
+    return {**checkpoint, "data_state": state_in_checkpoint(absolute(path))}
+
+
+def make_model(config: DictConfig, data: DataModule, checkpoint: Mapping[str, Any], training: bool) -> LightningModule:
+    """Arguments that the config leaves out or null come from the checkpoint, or else from the data."""
+    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    saved = checkpoint.get(models.CHECKPOINT_KEY)
+    if saved and isinstance(data, DataModule) and not training:
+        data.load_state_dict(checkpoint["data_state"])
+        if data.image_size is None and data.eval_transform is None and data.train_transform is None:
+            data.image_size = saved["image_size"]
+    facts = _Facts(data, "train" if training else "predict")
+    if "_target_" not in settings:
+        # Only our own classes: a checkpoint must not be able to name code to run.
+        kind = saved["model"] if saved and saved["model"] in models.__all__ else facts.model_name
+        settings["_target_"] = f"{models.__name__}.{kind}"
+    parameters = inspect.signature(hydra.utils.get_object(settings["_target_"])).parameters
+    if saved and settings["_target_"].endswith(f".{saved['model']}"):
+        settings = {
+            **checkpoint["hyper_parameters"],
+            **settings,
+            **({"pretrained": False} if "pretrained" in parameters else {}),
+        }
+    wanted = [name for name in parameters if name not in settings and isinstance(getattr(_Facts, name, None), property)]
+    model: LightningModule = instantiate(OmegaConf.create(settings), **{name: getattr(facts, name) for name in wanted})
+    return model
+
+
+class _Facts:
+    """Each property is an argument that a model may ask for."""
+
+    def __init__(self, data: DataModule, split: str) -> None:
+        self._data, self._split = data, split
+
+    @cached_property
+    def _batch(self) -> Mapping[str, Any]:
+        return models.fields(self._data.first_batch(self._split))
+
+    @cached_property
+    def model_name(self) -> str:
+        kinds = {MASK: "Segmenter", CONDITIONING: "ImageToImage", LABEL: "Classifier", TEXT: "Contrastive"}
+        if IMAGE not in self._batch or not kinds.keys() & self._batch.keys():
+            raise OptionError(
+                f"No reference model suits batches of {list(self._batch)}. Map a label, text or mask in data.columns, "
+                "or name your own model in model._target_."
+            )
+        return next(name for field, name in kinds.items() if field in self._batch)
+
+    @property
+    def in_channels(self) -> int:
+        if not isinstance(images := self._batch[IMAGE], torch.Tensor) or images.ndim != 4:
+            raise OptionError(
+                "The images do not stack into one tensor. End the transform in a fixed size and a tensor."
+            )
+        return int(images.shape[1])
+
+    @property
+    def target(self) -> str:
+        if LABEL not in self._batch:
+            raise OptionError(f"A classifier needs labels, but the batches have only {list(self._batch)}.")
+        if self._data.tables[self._split].class_indices is not None or not self._batch[LABEL].is_floating_point():
+            return "class"
+        return "multilabel" if self._data.classes else "regression"
+
+    @property
+    def num_classes(self) -> int:
+        data = self._data
+        if data.num_classes:
+            return data.num_classes
+        if MASK in data.tables[self._split].images:
+            return self._mask_classes()
+        if self.target == "class":
+            raise OptionError("The classes of this data cannot be counted. Set model.num_classes or data.classes.")
+        return int(self._batch[LABEL][0].numel())
+
+    @property
+    def ignore_index(self) -> int:
+        return self._data.ignore_index
+
+    def _mask_classes(self) -> int:
+        masks = MaskFormat.of(self._data.mask_values, self._data.ignore_index)
+        ids = {id for _, id in masks.ids}
+        columns = {id(column): column for table in self._data.tables.values() if (column := table.images.get(MASK))}
+        for column in () if ids else columns.values():
+            for row in track(range(len(column)), "Counting the masks' classes (model.num_classes skips this)"):
+                with suppress(OSError, ValueError):  # loading will report it
+                    ids.update(np.unique(unpack(masks.decode(column.read(row)).pixels)).tolist())
+        return max(ids - {masks.ignore_index}, default=0) + 1

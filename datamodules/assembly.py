@@ -1,0 +1,130 @@
+"""From a split's table and the options to its dataset, and the order to go through it in."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import DataError, OptionError
+from datamodules.fields import IMAGE, LABEL, MASK, TEXT
+from datamodules.images.decode import image_size
+from datamodules.images.masks import MaskFormat
+from datamodules.images.passes import Form
+from datamodules.images.picture import Size
+from datamodules.images.pipeline import Pipeline, cover
+from datamodules.loading.items import ItemSamples
+from datamodules.loading.read_ahead import blocks_of
+from datamodules.loading.samples import Samples, TableSamples
+from datamodules.loading.shaping import Shaping
+from datamodules.optional import require
+from datamodules.options import Options, height_and_width
+from datamodules.progress import track
+from datamodules.sampling.buckets import nearest_buckets, usual_buckets
+from datamodules.sampling.order import Order
+from datamodules.sampling.torch_sampler import TorchSampler
+from datamodules.sampling.weights import balanced, sample_weights
+from datamodules.table import ImageColumn, Items, Table
+from datamodules.table.columns import Rows
+
+_HEADER_BYTES = 16 << 10
+_MASKS_TO_LOOK_AT = 32
+
+
+def shaping(options: Options, table: Table, split: str, custom: tuple[str, ...] | str | None) -> Shaping:
+    """`custom` is the module's own `as_tuple`."""
+    as_tuple: Any = options.as_tuple
+    if as_tuple == "auto":
+        as_tuple = custom
+    elif isinstance(as_tuple, str):
+        as_tuple = (as_tuple,)
+    if split == "predict" and isinstance(as_tuple, list | tuple) and LABEL not in table.columns:
+        as_tuple = tuple(name for name in as_tuple if name != LABEL)
+    if (options.prompt_dropout or options.tokenizer is not None) and TEXT not in table.columns and split == "train":
+        raise OptionError("prompt_dropout and tokenizer need a text field, which this data has not.")
+    tokenizer = options.tokenizer
+    if isinstance(tokenizer, str):
+        tokenizer = require("transformers", "tokenizer").AutoTokenizer.from_pretrained(tokenizer)
+    dropout = options.prompt_dropout if split == "train" else 0.0
+    rename = dict(options.rename or {})
+    if len(keys := [rename.get(name, name) for name in table.columns]) != len(set(keys)):
+        raise OptionError(f"rename={rename} gives two fields one key.")
+    return Shaping(as_tuple, rename, options.target_transform, options.sample_transform, dropout, tokenizer)
+
+
+def samples(options: Options, table: Table, shaped: Shaping, transform: Any, usual_size: Size, takes: Form) -> Samples:
+    if any(isinstance(column, Items) for column in table.columns.values()):
+        if options.buckets:
+            raise OptionError("buckets needs image files, whose sizes it reads from their headers.")
+        pipelines = tuple(Pipeline.of(transform, (), takes=form) for form in (Form.PIL, Form.BYTES))
+        return ItemSamples(table, shaped, None if transform is None else pipelines)
+    mask_format = MaskFormat.of(options.mask_values, options.ignore_index)
+    if MASK in table.images and not mask_format.ids:
+        _check_masks(table, mask_format)
+    pipeline = partial(Pipeline.of, transform, table.images, options.ignore_index, takes)
+    if not options.buckets:
+        return TableSamples(table, shaped, (pipeline(),), mask_format)
+    if pipeline().recipes[IMAGE].fixed_size:
+        raise OptionError("With buckets, the bucket decides each image's size: take the resize out of the transform.")
+    if blocks_of(table) or not len(table):
+        raise OptionError("buckets needs local data of a known length, because it reads every image's header.")
+    shapes = (
+        usual_buckets(usual_size) if options.buckets is True else [height_and_width(each) for each in options.buckets]
+    )
+    buckets = [shape for shape in shapes if shape]
+    bucket_of = nearest_buckets(_image_sizes(table), buckets)
+    return TableSamples(table, shaped, tuple(pipeline(cover(size)) for size in buckets), mask_format, bucket_of)
+
+
+def order(options: Options, dataset: Samples, training: bool) -> Order:
+    table = dataset.table
+    plain = Order(len(table), bucket_of=getattr(dataset, "bucket_of", None), blocks=blocks_of(table))
+    if not training:
+        return plain
+    if options.sample_weights is not None:
+        return replace(plain, shuffle=True, weights=sample_weights(options.sample_weights, table))
+    if isinstance(options.sampler, str):
+        return replace(plain, shuffle=True, weights=balanced(table))
+    if options.sampler is None:
+        return replace(plain, shuffle=options.shuffle)
+    if plain.blocks:
+        raise OptionError(
+            "A sampler of your own would read remote data at random. Use sample_weights, or copy it here."
+        )
+    return replace(plain, draw=TorchSampler(options.sampler, dataset))
+
+
+def _check_masks(table: Table, mask_format: MaskFormat) -> None:
+    """Black-and-white masks would train on nothing but background, with their objects ignored."""
+    seen: set[int] = set()
+    for row in table.rows_at(np.arange(len(table))[:: -(-len(table) // _MASKS_TO_LOOK_AT) or 1]).tolist():
+        try:
+            seen |= set(np.unique(mask_format.decode(table.images[MASK].read(row)).pixels).tolist())
+        except (OSError, ValueError, SyntaxError):
+            continue  # loading will report it
+        if seen - {0, 255}:
+            return
+    if 255 in seen:
+        raise DataError(
+            f"Masks such as {table.images[MASK].name(0)} hold only 0 and 255, and 255 is not a class id. "
+            "Set mask_values={0: 0, 255: 1}, or {0: 0, 255: 255} if 255 does mean ignore."
+        )
+
+
+def _image_sizes(table: Table) -> Rows:
+    rows = np.array_split(table.rows_at(np.arange(len(table))), -(-len(table) // 256))
+    read = partial(_sizes_of, table.images[IMAGE])
+    with ThreadPoolExecutor(8) as pool:  # storage may be slow to answer
+        return np.concatenate(list(track(pool.map(read, rows), "Reading image sizes", len(rows))))
+
+
+def _sizes_of(column: ImageColumn, rows: Rows) -> Rows:
+    sizes = np.ones((len(rows), 2), np.int64)  # a bad file counts as square, and loading reports it
+    for size, row in zip(sizes, rows.tolist(), strict=True):
+        for limit in (_HEADER_BYTES, None):
+            with suppress(Exception):
+                size[:] = image_size(column.read(row, limit))
+                break
+    return sizes

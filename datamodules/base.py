@@ -1,0 +1,331 @@
+"""The one LightningDataModule. A module for a kind of data says how to read it, and inherits all the rest."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
+
+from lightning.pytorch import LightningDataModule
+from omegaconf import OmegaConf
+from PIL import Image
+
+from datamodules import assembly, labels
+from datamodules.collate import Collate
+from datamodules.errors import DataError, OptionError, ResumeError, some, suggest
+from datamodules.fields import LABEL
+from datamodules.fingerprint import Fingerprint, fingerprint
+from datamodules.images.cache import PixelCache
+from datamodules.images.passes import Form
+from datamodules.images.usual import Usual
+from datamodules.loading.batches import BatchMaker
+from datamodules.loading.cursor import Cursor, is_our_state, state_in_checkpoint
+from datamodules.loading.job import Job
+from datamodules.loading.loader import Loader
+from datamodules.loading.on_device import OnDevice
+from datamodules.loading.plans import Plan, TablePlan
+from datamodules.loading.resumable import TrainLoader
+from datamodules.loading.samples import Samples
+from datamodules.loading.stream import StreamPlan
+from datamodules.options import Options, height_and_width
+from datamodules.preview import draw_batch
+from datamodules.sampling.order import Order
+from datamodules.seeding import random_states_kept
+from datamodules.skipped import Skipped
+from datamodules.splits import SPLITS
+from datamodules.splits import split as take_splits
+from datamodules.table import Stream, Table
+
+AnyLoader = TypeVar("AnyLoader", bound=Loader)
+
+
+@dataclass(eq=False, repr=False)
+class DataModule(Options, LightningDataModule):
+    """Subclasses are dataclasses that add their own arguments and implement `read`. `Options` lists the rest."""
+
+    usual_tuple: ClassVar[tuple[str, ...] | None] = None
+
+    def read(self) -> Mapping[str, Table | Stream]:
+        """The data's own splits, under the names "train", "val", "test" and "predict"."""
+        raise NotImplementedError
+
+    def usual(self, table: Table) -> Usual | None:
+        """The recipes to use where the user gives no transform."""
+        return Usual.for_fields(table.columns)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        parameters = inspect.signature(cls.__init__).parameters
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            for name in options.keys() - parameters.keys():
+                raise OptionError(f"{cls.__name__} has no option {name!r}. {suggest(name, list(parameters)[1:])}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        LightningDataModule.__init__(self)
+        for field in fields(self):
+            if OmegaConf.is_config(value := getattr(self, field.name)):
+                setattr(self, field.name, OmegaConf.to_container(value, resolve=True))
+        self.check_options()
+        self._given_classes = self.classes = None if self.classes is None else [str(name) for name in self.classes]
+        if self.classes and len(set(self.classes)) < len(self.classes):
+            raise OptionError(f"classes names a class twice: {some(self.classes, 20)}.")
+        self._trained_classes: list[str] | None = None
+        self._start_job()
+        self._forget()
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy with other values for some options, which reads the data anew."""
+        twin = copy.copy(self)
+        vars(twin).update(options, trainer=None)
+        twin.check_options()
+        twin._start_job()
+        return twin
+
+    def _start_job(self) -> None:
+        self._job = Job(self, partial(getattr, self, "trainer"))
+        self._cursor = Cursor()
+
+    def _forget(self) -> None:
+        self._tables: dict[str, Table] = {}
+        self._streams: dict[str, Stream] = {}
+        self._datasets: dict[str, tuple[tuple[Any, ...], Samples | None]] = {}
+        self._fingerprint: Fingerprint = {}
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read and split the data. Every stage gets all the splits, so later calls have nothing to do."""
+        if not self._tables:
+            self.check_options()
+            self._adopt(self._split_tables())
+            self._check_target_transform()
+        self._job.agree(self._fingerprint, again=self._job.trainer is not None)
+
+    def teardown(self, stage: str | None = None) -> None:
+        for loader in self._loaders:
+            loader.close()
+        self.skipped.report()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def train_dataloader(self) -> TrainLoader:
+        parts = self._loader_parts("train")
+        return self._tracked(TrainLoader(self._cursor, self._fingerprint, *parts))
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        """An empty list, which turns validation off, if there is no such split."""
+        return self.dataloader("val") if "val" in self.tables else []
+
+    def test_dataloader(self) -> Loader:
+        return self.dataloader("test")
+
+    def predict_dataloader(self) -> Loader:
+        """Goes through the data given for prediction, or else test, or else val, or else all of it."""
+        return self.dataloader("predict")
+
+    def dataloader(self, split: str) -> Loader:
+        """A loader whose every pass is the same. For train, that is the first epoch."""
+        return self._tracked(Loader(*self._loader_parts(split)))
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        """The samples of each split. A stream's table has its columns, but no rows."""
+        if not self._tables:
+            self.prepare_data()
+            self.setup()
+        return self._tables
+
+    @property
+    def streams(self) -> Mapping[str, Stream]:
+        """The splits whose length is unknown."""
+        return self._streams if self.tables else {}
+
+    @property
+    def train_dataset(self) -> Samples | None:
+        return self._dataset_if_ready("train")
+
+    @property
+    def val_dataset(self) -> Samples | None:
+        return self._dataset_if_ready("val")
+
+    @property
+    def test_dataset(self) -> Samples | None:
+        return self._dataset_if_ready("test")
+
+    @property
+    def predict_dataset(self) -> Samples | None:
+        return self._dataset_if_ready("predict")
+
+    @property
+    def num_classes(self) -> int | None:
+        return len(self.classes) if self.tables and self.classes is not None else None
+
+    @property
+    def skipped(self) -> Skipped:
+        """This rank's bad samples under `on_error="skip"`: the reason for each id."""
+        return self._job.skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._cursor.state_dict(self._fingerprint, None if self.classes is None else list(self.classes))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take the checkpoint's class map, and unless the Trainer is only evaluating, its place in the data."""
+        if not is_our_state(state_dict):
+            return
+        self._use_classes(state_dict["classes"])
+        if self._job.trainer is None or self._job.trainer.state.fn == "fit":
+            self._cursor.load_state_dict(state_dict)
+
+    def preview(self, split: str = "train", count: int = 16) -> Image.Image:
+        """A PIL image of a batch as the model gets it, with its labels, captions and masks."""
+        # Our own collate components may change the pictures, as Mix does; what others make could be anything.
+        collate = self.collate_fn if type(self.collate_fn).__module__ == Collate.__module__ else Collate()
+        plain = {"as_tuple": None, "rename": None, "batch_size": count, "eval_batch_size": count}
+        return draw_batch(self.first_batch(split, collate_fn=collate, **plain), self.dataset(split))
+
+    def first_batch(self, split: str = "train", **options: Any) -> Any:
+        """A batch to look at, made in the caller with no cache, ranks or device, and under other loading options."""
+        alone = {"rank": 0, "world_size": 1, "num_workers": 0, "drop_last": False, "cache": False, "cache_dir": None}
+        twin = self.with_options(**alone, pin_memory=False, normalize_on_device=False, **options)
+        twin._tables, twin._streams = dict(self.tables), dict(self.streams)
+        return next(iter(twin.dataloader(split)))
+
+    def dataset(self, split: str) -> Samples:
+        if split not in self.tables:
+            remedy = f"Give {split} data, or set {split}_split." if split in ("val", "test") else "Give it some."
+            raise DataError(f"{type(self).__name__} has no {split} split. {remedy}")
+        # Users swap transforms between epochs, for progressive resizing.
+        settings = self.train_transform, self.eval_transform, self.image_size, self.sample_transform, self.as_tuple
+        made_with, dataset = self._datasets.get(split, ((), None))
+        if dataset is None or any(then is not now for then, now in zip(made_with, settings, strict=True)):
+            dataset = self._samples(split, self._tables[split])
+            self._datasets[split] = settings, dataset
+        return dataset
+
+    def _samples(self, split: str, table: Table) -> Samples:
+        shaping = assembly.shaping(self, table, split, None if split == "predict" else self.usual_tuple)
+        return assembly.samples(self, table, shaping, *self._transform(split, table), Form.PIL)
+
+    def _transform(self, split: str, table: Table) -> tuple[Any, tuple[int, int]]:
+        """The split's transform, and the size of the usual recipe."""
+        training = split == "train"
+        own, other = (self.train_transform, self.eval_transform)[:: 1 if training else -1]
+        size = height_and_width(self.image_size)
+        if (usual := self.usual(table)) is None:
+            return own, size or Usual().size
+        usual = (usual if other is None else usual.matching(other)).sized(size)
+        return usual.transform(training, geometry=not self.buckets) if own is None else own, usual.size
+
+    def _collate(self, split: str) -> Any:
+        collate = Collate() if self.collate_fn is None else self.collate_fn
+        return collate.for_split(split == "train", self.num_classes) if isinstance(collate, Collate) else collate
+
+    def _order(self, split: str, dataset: Samples) -> Order:
+        return assembly.order(self, dataset, split == "train")
+
+    def _loader_parts(self, split: str) -> tuple[Any, ...]:
+        trainer = self._job.trainer
+        if trainer and trainer.ckpt_path and trainer.state.fn != "fit" and self._trained_classes is None:
+            # Lightning hands over only state that a module of this very class saved.
+            self.load_state_dict(state_in_checkpoint(trainer.ckpt_path))
+        dataset, training = self.dataset(split), split == "train"
+        if dataset.table.images and LABEL in (dataset.shaping.as_tuple or ()) and LABEL not in dataset.table.columns:
+            raise DataError(
+                f"The {split} images, such as {dataset.table.id(0)!r}, have no labels. Put them in a folder for each "
+                "class, or set as_tuple=None to do without."
+            )
+        batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
+        plan: Plan
+        if split in self._streams:
+            plan = StreamPlan(self._job, batch_size, training, self._streams[split])
+        else:
+            plan = TablePlan(self._job, batch_size, training, dataset, self._order(split, dataset))
+        finish = None
+        if self.normalize_on_device:
+            finish = OnDevice(dataset, partial(getattr, self._job, "device"), self.collate_fn is not None)
+            dataset = finish.samples
+        return split, plan, BatchMaker(dataset, self._collate(split), self.skipped.allowed), self._cache, finish
+
+    def _tracked(self, loader: AnyLoader) -> AnyLoader:
+        self._loaders.add(loader)
+        return loader
+
+    def _cache(self) -> PixelCache | None:
+        columns = {id(column): column for table in self._image_tables() for column in table.images.values()}
+        first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
+        images = sum(len(column) or 1 << 20 for column in columns.values())
+        # Another size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
+        sizes = {self._transform(split, table)[1] for split, table in self.tables.items()}
+        return self._job.cache(f"{type(self).__name__} from {first}, at {sorted(sizes)}", images)
+
+    def _image_tables(self) -> list[Table]:
+        return list(self.tables.values())
+
+    def _split_tables(self) -> dict[str, Table]:
+        found = self.read()
+        self._streams = {split: each for split, each in found.items() if isinstance(each, Stream)}
+        tables = {split: each.template if isinstance(each, Stream) else each for split, each in found.items()}
+        if empty := [split for split, table in tables.items() if not len(table) and split not in self._streams]:
+            raise DataError(f"The {empty[0]} data has no samples.")
+        if not tables:
+            raise OptionError(f"{type(self).__name__} was given no data: set train, val, test or predict.")
+        own = labels.encode(tables, self._given_classes, self.label_type, self.skipped)
+        tables = take_splits(own, self)
+        if "predict" not in tables:
+            split = next(
+                name for name in ("test", "val", "train") if name in own or (name == "test" and name in tables)
+            )
+            tables["predict"] = own[split] if split in own else tables[split]
+            self._streams |= {"predict": self._streams[split]} if split in self._streams else {}
+        return tables
+
+    def _use_classes(self, classes: Sequence[str] | None) -> None:
+        self._trained_classes = None if classes is None else list(classes)
+        if self._tables and self._trained_classes not in (None, self.classes):
+            self._adopt(self._tables)
+
+    def _adopt(self, tables: Mapping[str, Table]) -> None:
+        if self._trained_classes is not None:
+            try:
+                tables = {split: labels.renumber(table, self._trained_classes) for split, table in tables.items()}
+            except OptionError as error:
+                raise ResumeError(f"The checkpoint was trained on other classes. {error}") from None
+        self._tables, self._datasets = dict(tables), {}
+        classes = next(iter(tables.values())).classes
+        self.classes = None if classes is None else list(classes)
+        self._fingerprint = fingerprint(tables)
+
+    def _check_target_transform(self) -> None:
+        labelled = any(table.class_indices is not None for table in self._tables.values())
+        if self.target_transform and labelled and self.classes and len(self.classes) > 1:
+            with random_states_kept():
+                targets = (repr(self.target_transform(index)) for index in range(len(self.classes)))
+                first = next(targets)
+                if all(target == first for target in targets):
+                    raise OptionError(
+                        f"target_transform maps every class to {first}. It gets the class index, not the name."
+                    )
+
+    def _dataset_if_ready(self, split: str) -> Samples | None:
+        return self.dataset(split) if split in self._tables and split not in self._streams else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank reads the data again, which maps its indexes instead of copying them."""
+        return {**self.__dict__, **dict.fromkeys(("_tables", "_streams", "_datasets", "_loaders"))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget()
+
+    def __str__(self) -> str:
+        sizes = (
+            f"{split} {'a stream' if split in self._streams else len(table)}" for split, table in self._tables.items()
+        )
+        return f"{type(self).__name__}({', '.join(sizes) or 'not set up yet'})"
+
+
+def given_splits(module: DataModule) -> dict[str, Any]:
+    """What a module was given as `train`, `val`, `test` and `predict`."""
+    return {split: data for split in (*SPLITS, "predict") if (data := getattr(module, split)) is not None}

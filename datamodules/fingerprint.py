@@ -1,0 +1,50 @@
+"""What a checkpoint remembers of the data: ids, labels and split, but neither the root nor file times."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from datamodules.fields import ID, LABEL
+from datamodules.hashing import Hashes, keyed
+from datamodules.splits import SPLITS
+from datamodules.table import Table
+
+Fingerprint = dict[str, dict[str, int | str]]
+
+_CHUNK = 1 << 20
+
+
+def fingerprint(tables: Mapping[str, Table]) -> Fingerprint:
+    return {split: _of_table(tables[split]) for split in SPLITS if split in tables}
+
+
+def changes(then: Fingerprint, now: Fingerprint) -> str:
+    found = []
+    for split in SPLITS:
+        before, after = then.get(split, {"samples": 0}), now.get(split, {"samples": 0})
+        if before["samples"] != after["samples"]:
+            found.append(f"{split} had {before['samples']} samples and now has {after['samples']}")
+        elif before["samples"] and before["ids"] != after["ids"]:
+            found.append(f"{split} has other samples, or another order of them")
+        elif before["samples"] and before["labels"] != after["labels"]:
+            found.append(f"{split} has other labels")
+    return "; ".join(found)
+
+
+def _of_table(table: Table) -> dict[str, int | str]:
+    labels = table.class_indices
+    if labels is None and LABEL in table.columns:
+        labels = table.hashes(LABEL).view(np.int64)
+    return {
+        "samples": len(table),
+        "ids": _in_order(table.hashes(ID)),
+        "labels": "" if labels is None else _in_order(labels.view(np.uint64)),
+    }
+
+
+def _in_order(values: Hashes) -> str:
+    total = 0
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        total += int(keyed(chunk ^ keyed(np.arange(start, start + len(chunk)), 0), 1).sum())
+    return f"{total % 2**64:016x}"

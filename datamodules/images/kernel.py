@@ -1,0 +1,193 @@
+"""The fused kernel: crop, resize, flip, pad and normalise in one pass, straight into the batch, without the GIL.
+
+Each output row is made in three moves that stay in the CPU's cache: blend the source rows into one line of floats,
+blend that line's pixels into three planes, then round, scale and store them.
+"""
+
+import numpy as np
+import numpy.typing as npt
+from numba import njit
+
+from datamodules.hashing import Hashes
+from datamodules.images.filters import Weights, taps
+from datamodules.images.geometry import FILL, Indices, Steps, plan
+from datamodules.images.lanes import LANES, PIXELS, load, load_pixels, multiply_add, repeat, store, store_planes
+
+Bytes = npt.NDArray[np.uint8]
+Floats = npt.NDArray[np.float32]
+
+# The columns of `layouts`, which has a row for each picture in `memory`.
+OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION = range(7)
+# The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
+PAD_WITH, MIX, SCALE, SHIFT = range(4)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def render(
+    steps: Steps,
+    radius: int,
+    colours: Floats,
+    memory: Bytes,
+    layouts: Indices,
+    seeds: Hashes,
+    slots: Indices,
+    out: npt.NDArray[np.generic],
+    interleaved: bool,
+) -> None:
+    """Render picture `i` with `seeds[i]` into `out[slots[i]]`; `out` is N×H×W×C if interleaved, else N×C×H×W."""
+    height, width = (out.shape[1], out.shape[2]) if interleaved else (out.shape[2], out.shape[3])
+    depth = out.shape[3] if interleaved else out.shape[1]
+    stride = -(-width // PIXELS) * PIXELS
+    planes = np.empty(3 * stride, np.float32)
+    flat = out.reshape(-1)
+    mixed = colours[MIX, 0] != 0
+    for index in range(len(layouts)):
+        layout = layouts[index]
+        rows, columns = plan(steps, layout[HEIGHT], layout[WIDTH], seeds[index])
+        if len(rows.picks) != height or len(columns.picks) != width or not 0 <= slots[index] < len(out):
+            raise ValueError("the picture does not fit its place in the batch")
+        channels = layout[CHANNELS]
+        pitch = layout[STORED_WIDTH] * channels
+        tops, row_weights = taps(rows, radius, layout[REDUCTION])
+        lefts, column_weights = taps(columns, radius, layout[REDUCTION])
+        left, right = _reach(lefts, column_weights)
+        bottom = _reach(tops, row_weights)[1]
+        if right > layout[STORED_WIDTH] or bottom > layout[STORED_HEIGHT]:
+            raise ValueError("the picture is smaller than its header says")
+        if layout[OFFSET] < 0 or layout[OFFSET] + bottom * pitch > len(memory):
+            raise ValueError("the picture lies outside its memory")
+
+        span = (right - left) * channels
+        line = np.zeros(span + LANES, np.float32)
+        starts, spread = _spread(lefts, column_weights, left, channels, stride)
+        padded = np.nonzero(columns.picks == FILL)[0]
+        for y in range(height):
+            if rows.picks[y] == FILL:
+                for x in range(width):
+                    _pad(planes, stride, x, colours)
+            else:
+                start = layout[OFFSET] + tops[y] * pitch + left * channels
+                _blend_rows(memory, start, pitch, row_weights, y, line, span)
+                _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
+                for column in padded:
+                    _pad(planes, stride, column, colours)
+            _round(planes)
+            if mixed and channels == 3:
+                _mix(planes, stride, colours)
+            apart = stride if channels == 3 and not mixed else 0
+            at = slots[index] * depth * height * width
+            if interleaved and depth == 3:
+                _store_interleaved(planes, apart, colours, flat, at + y * width * 3, width)
+            else:
+                for channel in range(depth):
+                    _store(planes, channel * apart, colours, channel, flat, at + (channel * height + y) * width, width)
+
+
+@njit(nogil=True, cache=True)
+def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[int, int, int]:
+    """The height and width of the result, and how many stored rows, from the top, it takes to make it."""
+    rows, columns = plan(steps, height, width, seed)
+    tops, weights = taps(rows, radius, reduction)
+    return len(rows.picks), len(columns.picks), _reach(tops, weights)[1]
+
+
+@njit(nogil=True, cache=True)
+def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
+    low = high = first[0]
+    for value in first:
+        low, high = min(low, value), max(high, value)
+    return low, high + weights.shape[1]
+
+
+@njit(nogil=True, cache=True)
+def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: int) -> tuple[Indices, Floats]:
+    """Each output pixel's start in the line, and its weights laid out as `_blend_columns` loads them."""
+    count = weights.shape[1]
+    starts = np.zeros(stride, np.int64)
+    spread = np.zeros(stride * count * 4, np.float32)
+    for x in range(len(lefts)):
+        starts[x] = (lefts[x] - left) * channels
+        for tap in range(count):
+            for lane in range(4):
+                spread[np.uint64((x // PIXELS * count + tap) * LANES + x % PIXELS * 4 + lane)] = weights[x, tap]
+    return starts, spread
+
+
+@njit(inline="always")
+def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, span: int) -> None:
+    count = weights.shape[1]
+    # A vector may reach past the end of the span, but not past the end of the memory.
+    safe = len(memory) - start - (count - 1) * pitch - LANES + 1
+    x = 0
+    while x < min(span, safe):
+        total = repeat(np.float32(0))
+        for tap in range(count):
+            total = multiply_add(load(memory, start + tap * pitch + x), repeat(weights[y, tap]), total)
+        store(line, x, total)
+        x += LANES
+    if x < span:
+        # The tail takes the same arithmetic, so that pixels do not depend on where the picture lies.
+        total = repeat(np.float32(0))
+        for tap in range(count):
+            for at in range(x, span):
+                line[at] = memory[start + tap * pitch + at]
+            total = multiply_add(load(line, x), repeat(weights[y, tap]), total)
+        store(line, x, total)
+
+
+@njit(inline="always")
+def _blend_columns(
+    line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
+) -> None:
+    at = 0
+    for x in range(0, stride, PIXELS):
+        total = repeat(np.float32(0))
+        for tap in range(count):
+            total = multiply_add(load_pixels(line, starts, x, tap * channels), load(spread, at), total)
+            at += LANES
+        store_planes(planes, x, stride, total)
+
+
+@njit(inline="always")
+def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
+    for channel in range(3):
+        planes[channel * stride + x] = colours[PAD_WITH, channel]
+
+
+@njit(inline="always")
+def _round(planes: Floats) -> None:
+    """To whole grey levels, as in Pillow; a recipe then gives the same pixels however it is cut into passes."""
+    for x in range(len(planes)):
+        planes[x] = np.rint(min(max(planes[x], np.float32(0)), np.float32(255)))
+
+
+# Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
+
+
+@njit(inline="always")
+def _mix(planes: Floats, stride: int, colours: Floats) -> None:
+    red, green, blue = colours[MIX, 0], colours[MIX, 1], colours[MIX, 2]
+    for x in range(stride):
+        others = green * planes[np.uint64(stride + x)] + blue * planes[np.uint64(2 * stride + x)]
+        planes[x] = np.rint(red * planes[x] + others)
+
+
+@njit(inline="always")
+def _store(
+    planes: Floats, start: int, colours: Floats, channel: int, out: npt.NDArray[np.generic], at: int, width: int
+) -> None:
+    scale, shift = colours[SCALE, channel], colours[SHIFT, channel]
+    for x in range(width):
+        out[np.uint64(at + x)] = planes[np.uint64(start + x)] * scale + shift
+
+
+@njit(inline="always")
+def _store_interleaved(
+    planes: Floats, apart: int, colours: Floats, out: npt.NDArray[np.generic], at: int, width: int
+) -> None:
+    scale = colours[SCALE, 0], colours[SCALE, 1], colours[SCALE, 2]
+    shift = colours[SHIFT, 0], colours[SHIFT, 1], colours[SHIFT, 2]
+    for x in range(width):
+        out[np.uint64(at + 3 * x)] = planes[x] * scale[0] + shift[0]
+        out[np.uint64(at + 3 * x + 1)] = planes[np.uint64(apart + x)] * scale[1] + shift[1]
+        out[np.uint64(at + 3 * x + 2)] = planes[np.uint64(2 * apart + x)] * scale[2] + shift[2]

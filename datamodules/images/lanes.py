@@ -1,0 +1,127 @@
+"""A vector of 32 floats for Numba, which does not vectorise work on interleaved pixels by itself.
+
+LLVM lowers the vector to whatever the CPU has (AVX-512, AVX2, SSE or NEON). Indices count elements of
+one-dimensional arrays, and are checked under NUMBA_BOUNDSCHECK=1 like any other.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+LANES = 32
+PIXELS = 8  # to a vector, each as three channels and a spare lane
+
+intrinsic: Any = extending.intrinsic  # its own annotations do not allow for these signatures
+
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Lanes")
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: _Lanes) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+_lanes = _Lanes()
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> tuple[Any, Any]:
+    """The address of `count` elements of an array, and their vector type."""
+    array = context.make_array(array_type)(context, builder, value)
+    if context.enable_boundscheck:
+        for end in (index, builder.add(index, index.type(count - 1))):
+            cgutils.do_boundscheck(context, builder, end, array.nitems)
+    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer()), vector
+
+
+def _load(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> Any:
+    pointer, vector = _pointer(context, builder, array_type, value, index, count)
+    return builder.load(pointer, align=1, typ=vector)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, picks: range | list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), list(picks)))
+
+
+@intrinsic
+def repeat(_: Any, value: Any) -> Any:
+    """`value` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = builder.insert_element(_VECTOR(None), args[0], ir.IntType(32)(0))
+        return _shuffle(builder, one, one, [0] * LANES)
+
+    return _lanes(types.float32), emit
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """32 floats, or 32 bytes as floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        loaded = _load(context, builder, array, args[0], args[1], LANES)
+        return loaded if array.dtype == types.float32 else builder.uitofp(loaded, _VECTOR)
+
+    return _lanes(array, types.intp), emit
+
+
+@intrinsic
+def load_pixels(_: Any, line: Any, starts: Any, index: Any, shift: Any) -> Any:
+    """Four floats from `line[start + shift]` for each of the eight starts at `starts[index]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = []
+        for pixel in range(PIXELS):
+            start = _load(context, builder, starts, args[1], builder.add(args[2], args[2].type(pixel)), 1)
+            at = builder.add(builder.extract_element(start, ir.IntType(32)(0)), args[3])
+            parts.append(_load(context, builder, line, args[0], at, 4))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffle(builder, left, right, range(2 * left.type.count)) for left, right in pairs]
+        return parts[0]
+
+    return _lanes(line, starts, types.intp, types.intp), emit
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
+    """`left * right + total`, lane by lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{LANES}f32")
+        return builder.call(function, args)
+
+    return _lanes(_lanes, _lanes, _lanes), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write 32 floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _pointer(context, builder, array, args[0], args[1], LANES)[0], align=1)
+
+    return types.void(array, types.intp, _lanes), emit
+
+
+@intrinsic
+def store_planes(_: Any, planes: Any, index: Any, stride: Any, vector: Any) -> Any:
+    """Write eight pixels as eight floats in each of three planes, which lie `stride` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for channel in range(3):
+            at = builder.add(args[1], builder.mul(args[2], args[2].type(channel)))
+            plane = _shuffle(builder, args[3], args[3], range(channel, LANES, 4))
+            builder.store(plane, _pointer(context, builder, planes, args[0], at, PIXELS)[0], align=1)
+
+    return types.void(planes, types.intp, types.intp, _lanes), emit

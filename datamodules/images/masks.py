@@ -1,0 +1,94 @@
+"""Segmentation masks. Class ids travel as the bytes of a picture, lowest first, so the kernel and cache serve them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from PIL import ImageColor
+
+from datamodules.errors import DataError, OptionError
+from datamodules.images.decode import open_image, orientation_of
+from datamodules.images.orientation import upright
+from datamodules.images.picture import Picture, Pixels
+
+Ids = npt.NDArray[np.int64]
+MaskValues = Mapping[Any, int] | Sequence[Any]
+
+PLACE_VALUES = (1, 256, 65536)
+ID_LIMIT = 1 << 24
+
+
+@dataclass(frozen=True)
+class MaskFormat:
+    """How a mask file's values, or its colours, become class ids. With no `ids` the values are the ids."""
+
+    ids: tuple[tuple[int, int], ...] = ()  # a value or a packed colour, and its id
+    colours: bool = False
+    ignore_index: int = 255
+    wide: bool = False  # three bytes to an id, even where one would do
+
+    @classmethod
+    def of(cls, mask_values: MaskValues | None, ignore_index: int) -> "MaskFormat":
+        given = mask_values or {}
+        pairs = given.items() if isinstance(given, Mapping) else [(value, id) for id, value in enumerate(given)]
+        if not all(isinstance(id, int) and 0 <= id < ID_LIMIT for id in (ignore_index, *(id for _, id in pairs))):
+            raise OptionError(f"Class ids and ignore_index must be whole numbers from 0 to {ID_LIMIT - 1}.")
+        colours = not all(str(value).isdigit() for value, _ in pairs)
+        ids = [(_packed_colour(value) if colours else int(value), id) for value, id in pairs]
+        return cls(tuple(sorted(ids)), colours, ignore_index, wide=ignore_index > 255)
+
+    def decode(self, data: bytes) -> Picture:
+        image = open_image(data)
+        if self.colours or len(image.getbands()) > 1:
+            rgb = np.asarray(image.convert("RGB"))
+            if not self.colours and (rgb != rgb[..., :1]).any():
+                raise DataError("the mask is in colour; give each colour's class id in mask_values")
+            values = unpack(rgb) if self.colours else rgb[..., 0]
+        elif image.mode == "1":
+            values = np.asarray(image.convert("L")) // (1 if 255 in dict(self.ids) else 255)
+        else:
+            values = np.asarray(image)
+        if self.ids:
+            values = self._look_up(values, lossy=image.format == "JPEG" and not self.colours)
+        elif image.format == "JPEG":
+            raise DataError("JPEG blurs class ids; list the intended values in mask_values, or save masks as PNG")
+        return Picture.of(upright(pack(values, self.wide), orientation_of(image)))
+
+    def _look_up(self, values: npt.NDArray[Any], lossy: bool) -> Ids:
+        known, ids = np.array(self.ids).T
+        nearest = np.searchsorted((known[:-1] + known[1:]) / 2, values)
+        strays = values[known[nearest] != values]
+        if len(strays) and not lossy:
+            stray = int(strays[0])
+            raise DataError(f"{as_colour(stray) if self.colours else stray} is in the mask but not in mask_values")
+        found: Ids = ids[nearest]
+        return found
+
+
+def pack(ids: npt.NDArray[Any], wide: bool) -> Pixels:
+    if ids.dtype.kind == "f" or not 0 <= ids.min() <= ids.max() < ID_LIMIT:
+        raise DataError(f"class ids must be whole numbers from 0 to {ID_LIMIT - 1}; map others with mask_values")
+    if ids.max() < 256 and not wide:
+        return ids.astype(np.uint8)[..., None]
+    return np.ascontiguousarray(ids.astype("<u4")[..., None].view(np.uint8)[..., :3])
+
+
+def unpack(pixels: Pixels) -> Ids:
+    ids: Ids = pixels @ np.array(PLACE_VALUES[: pixels.shape[2]])
+    return ids
+
+
+def as_colour(id: int) -> tuple[int, int, int]:
+    return id & 255, id >> 8 & 255, id >> 16
+
+
+def _packed_colour(value: Any) -> int:
+    """From (128, 0, 0), "128,0,0", "#800000" or "maroon"."""
+    try:
+        if isinstance(value, str):
+            value = ImageColor.getrgb(f"rgb({value.strip('()[] ')})" if "," in value else value)
+        return sum(int(level) * place for level, place in zip(value, PLACE_VALUES, strict=True))
+    except (TypeError, ValueError):
+        raise OptionError(f"mask_values has {value!r}; use only numbers, or only colours such as '128,0,0'.") from None

@@ -1,0 +1,37 @@
+"""Decoded pixels on their way to the kernel."""
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from datamodules.errors import DataError
+
+Pixels = npt.NDArray[np.uint8]  # H×W×C, contiguous, with one channel or three
+Size = tuple[int, int]  # height, width
+
+
+class Picture(NamedTuple):
+    """An image of `size`, stored `reduction` times smaller. Rows below those that the crop needs may be absent."""
+
+    pixels: Pixels
+    size: Size
+    reduction: int
+    original: Size  # before any step: pairs are aligned by this
+
+    @classmethod
+    def of(cls, pixels: Pixels, original: Size | None = None) -> "Picture":
+        size = pixels.shape[0], pixels.shape[1]
+        return cls(np.ascontiguousarray(pixels).reshape(*size, -1), size, 1, original or size)
+
+    def layout(self, offset: int = 0) -> tuple[int, ...]:
+        """This picture's row in the kernel's `layouts`, followed by its original size."""
+        return offset, *self.pixels.shape, *self.size, self.reduction, *self.original
+
+
+def check_alignable(size: Size, wanted: Size, partner: str) -> None:
+    """An image of another size than its partner will do if it has the same shape, to within a pixel."""
+    if abs(size[0] * wanted[1] - size[1] * wanted[0]) > max(*size, *wanted):
+        raise DataError(
+            f"it is {size[1]}×{size[0]}, which cannot be aligned with the {wanted[1]}×{wanted[0]} of {partner}"
+        )

@@ -1,0 +1,139 @@
+"""An append-only table of pictures in one file, which threads and processes read without locks.
+
+    header (4 KiB) | slots: the offsets of records, by key, open addressing | records: head, then pixels
+
+A record is written whole before a slot points to it, so a kill wastes space at worst. LMDB would do the same job, but
+has one writer at a time, cannot be used across a fork, and cannot give memory back.
+"""
+
+import fcntl
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from datamodules.images import kernel
+from datamodules.images.geometry import Indices
+from datamodules.images.picture import Picture
+from datamodules.mapped import MappedFile
+
+VERSION = 1
+
+_END, _FLOOR = 0, 8  # the header: where the next record goes, and where released memory begins (0 for nowhere)
+_SLOTS = 4096
+_WORD = struct.Struct("q")
+_HEAD = struct.Struct("16sQ9q")  # key, checksum, layout
+_LAYOUT_WORDS = np.arange(3, 12)
+_PROBES = 32
+_ALIGNMENT = 32
+
+# POSIX locks exclude other processes but not other threads.
+_writers = threading.Lock()
+
+
+def _new_lock() -> None:
+    global _writers
+    _writers = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+class Store:
+    """`make_room(file, size)` grows the file to at least `size` and says whether it did."""
+
+    def __init__(self, file: MappedFile, slots: int, make_room: Callable[[MappedFile, int], bool]) -> None:
+        self.file, self._slots, self._make_room = file, slots, make_room
+
+    @property
+    def floor(self) -> int:
+        """Changes when records are released: what was read of them meanwhile may be zeros."""
+        return self._word(_FLOOR)
+
+    @property
+    def used(self) -> int:
+        return self.floor or self._word(_END)
+
+    def find(self, key: bytes, verify: bool) -> int:
+        """The record's offset, or 0. `verify` catches what a power cut left half written."""
+        for slot in self._probe(key):
+            offset = self._word(slot)
+            if not offset:
+                break
+            head = os.pread(self.file.descriptor, _HEAD.size, offset)
+            if len(head) == _HEAD.size and head.startswith(key):
+                _, checksum, *layout = _HEAD.unpack(head)
+                length = layout[kernel.STORED_HEIGHT] * layout[kernel.STORED_WIDTH] * layout[kernel.CHANNELS]
+                if not verify or checksum == _checksum(layout, self._pixels(offset + _HEAD.size, length)):
+                    return offset
+        return 0
+
+    def put(self, key: bytes, picture: Picture, verify: bool) -> int:
+        """The new record's offset, or 0 if there is no room."""
+        with self._locked():
+            offset = self._word(_END) or _SLOTS + _WORD.size * self._slots
+            end = offset + _HEAD.size + -(-picture.pixels.size // _ALIGNMENT) * _ALIGNMENT
+            if self.floor or (end > self.file.size and not self._make_room(self.file, end)):
+                return 0
+            self.file.write(_END, _WORD.pack(end))
+        layout = picture.layout(offset + _HEAD.size)
+        self.file.write(offset + _HEAD.size, picture.pixels)
+        self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if verify else 0, *layout))
+        # Two writers may pick the same slot; the loser's record is then stored again some other day.
+        if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
+            self.file.write(free, _WORD.pack(offset))
+        return offset
+
+    def locate(self, offsets: Indices) -> tuple[kernel.Bytes, Indices, npt.NDArray[np.bool_]]:
+        """The memory, the records' layouts, and which offsets do hold a record."""
+        memory = self.file.view(int(offsets.max()) + _HEAD.size)
+        layouts = memory.view(np.int64)[offsets[:, None] // _WORD.size + _LAYOUT_WORDS]
+        ends = layouts[:, kernel.OFFSET] + layouts[:, kernel.STORED_HEIGHT : kernel.CHANNELS + 1].prod(axis=1)
+        found = (offsets > 0) & (ends > offsets)
+        if floor := self.floor:
+            found &= ends <= floor
+        return self.file.view(int(ends.max(initial=0, where=found))), layouts, found
+
+    def picture(self, offset: int) -> Picture | None:
+        head = _HEAD.unpack_from(self.file.view(offset + _HEAD.size).data, offset)
+        start, rows, columns, channels, height, width, reduction, original_height, original_width = head[2:]
+        length = rows * columns * channels
+        if not length or 0 < self.floor < start + length:
+            return None
+        pixels = self._pixels(start, length).reshape(rows, columns, channels)
+        return Picture(pixels, (height, width), reduction, (original_height, original_width))
+
+    def shrink(self, size: int) -> None:
+        """Release the records past `size`, and take no more."""
+        with self._locked():
+            floor = max(min(size, self.used), _SLOTS + _WORD.size * self._slots)
+            self.file.write(_FLOOR, _WORD.pack(floor))
+            self.file.release(floor)
+
+    def _pixels(self, start: int, length: int) -> kernel.Bytes:
+        return self.file.view(start + length)[start : start + length]
+
+    def _word(self, offset: int) -> int:
+        return int.from_bytes(os.pread(self.file.descriptor, _WORD.size, offset), "little")
+
+    def _probe(self, key: bytes) -> Iterator[int]:
+        first = int.from_bytes(key[:8])
+        return (_SLOTS + _WORD.size * ((first + step) % self._slots) for step in range(_PROBES))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with _writers:
+            fcntl.lockf(self.file.descriptor, fcntl.LOCK_EX, 1)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self.file.descriptor, fcntl.LOCK_UN, 1)
+
+
+def _checksum(layout: tuple[int, ...] | list[int], pixels: kernel.Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(pixels.data, seed=xxhash.xxh3_64_intdigest(struct.pack("9q", *layout)))

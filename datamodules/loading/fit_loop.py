@@ -1,0 +1,151 @@
+"""The one file that touches Lightning's internals, which is why pyproject.toml bounds its version.
+
+Lightning keeps its own count of epochs and batches. After a resume that count can disagree with the data: a checkpoint
+from an epoch's last batch, from an exception or from a run stopped in mid-epoch, or another global batch size. The
+cursor is right in all these cases, and `FitLoop` brings the count into line with it.
+"""
+
+import inspect
+import math
+import weakref
+from typing import Any
+
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+
+
+class FitLoop:
+    """The loop that is driving a loader."""
+
+    def __init__(self, loop: _FitLoop) -> None:
+        self._reference = weakref.ref(loop)
+        self._processed_before = 0
+        self.start_counting()
+
+    @classmethod
+    def calling(cls, directly: bool = False) -> "FitLoop | None":
+        """The fit loop that is fetching from the caller, or that called it `directly`.
+
+        Only the stack can tell: `fit(model, loader)` gives a loader no Trainer, and a callback that takes a look at
+        the training batches must not move the cursor.
+        """
+        frame = inspect.currentframe()
+        fetcher = None
+        while frame := frame and frame.f_back:
+            owner = frame.f_locals.get("self") if "lightning" in frame.f_code.co_filename else None
+            if isinstance(owner, _DataFetcher):
+                fetcher = fetcher or owner
+            elif isinstance(owner, _FitLoop):
+                return cls(owner) if directly or (fetcher and fetcher is owner._data_fetcher) else None
+        return None
+
+    @property
+    def _loop(self) -> Any:
+        return self._reference()
+
+    @property
+    def running(self) -> bool:
+        return self._loop is not None and bool(self._loop.trainer.state.status == "running")
+
+    @property
+    def epoch(self) -> int:
+        return int(self._loop.trainer.current_epoch)
+
+    @property
+    def overfitting(self) -> bool:
+        return bool(self._loop.trainer.overfit_batches)
+
+    @property
+    def has_one_loader(self) -> bool:
+        return len(self._loop._combined_loader.flattened) == 1
+
+    def is_same(self, other: "FitLoop | None") -> bool:
+        return other is not None and other._loop is self._loop
+
+    def start_counting(self) -> None:
+        self._processed_before = self._loop.epoch_loop.batch_progress.total.processed
+
+    @property
+    def processed(self) -> int | None:
+        """Batches trained on since `start_counting`: fewer than were fetched, after an exception or a look ahead."""
+        return self._loop and int(self._loop.epoch_loop.batch_progress.total.processed - self._processed_before)
+
+    @property
+    def epoch_is_spent(self) -> bool:
+        """Whether Lightning wants no more batches of this epoch, though there may be more, as under a limit."""
+        if self._loop is None:
+            return False
+        batches = self._loop.epoch_loop.batch_progress
+        return bool(batches.is_last_batch and batches.current.processed == batches.current.ready)
+
+    def unclaimed_state(self) -> dict[str, Any] | None:
+        """The loader's state from the checkpoint, which Lightning often neglects to load."""
+        states, self._loop._combined_loader_states_to_load = self._loop._combined_loader_states_to_load, []
+        return states[0] if states else None
+
+    @property
+    def in_mid_epoch(self) -> bool:
+        epochs = self._loop.epoch_progress.current
+        return bool(epochs.started > epochs.processed)
+
+    def reopen_epoch(self) -> None:
+        """Undo the closing of an epoch that `max_steps`, `max_time` or a callback cut short."""
+        if not self.in_mid_epoch:
+            self._set_epochs(max(self.epoch - 1, 0), begun=True)
+            self._loop.restarting = True
+            self._loop.update_restart_stage()
+
+    def start_afresh(self) -> None:
+        """Begin an epoch as if there had been no restart."""
+        self._settle_batches()
+        self._set_epochs(self.epoch, begun=False)
+        self._loop.reset_restart_stage()
+        self._loop.epoch_loop.restarting = False
+
+    def go_on_from(self, taken: int | None) -> bool:
+        """Go on with the epoch after so many batches; None trusts Lightning. False if a limit allows no more."""
+        batches = self._loop.epoch_loop.batch_progress
+        taken = batches.current.processed if taken is None else taken
+        if taken >= self._loop.max_batches:
+            return False
+        self._settle_batches(taken)
+        batches.is_last_batch = False
+        return True
+
+    def only_close_epoch(self) -> None:
+        """Let the epoch run its validation and its closing hooks, but fetch nothing."""
+        self._settle_batches(None if math.isinf(self._loop.max_batches) else self._loop.max_batches)
+        self._loop.epoch_loop.batch_progress.is_last_batch = True
+        self._loop._data_fetcher.done = True
+        getattr(self._loop._data_fetcher, "batches", []).clear()
+
+    def set_length(self, length: int) -> None:
+        """Follow a loader whose length changes between epochs, which Lightning measures only once."""
+        loop, trainer = self._loop, self._loop.trainer
+        batches = _parse_num_batches(RunningStage.TRAINING, length, trainer.limit_train_batches)
+        if batches != loop.max_batches:
+            loop._combined_loader.limits, loop.max_batches = [batches], batches
+            iter(loop._data_fetcher)
+            if isinstance(trainer.val_check_interval, float):
+                trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+    def _set_epochs(self, finished: int, begun: bool) -> None:
+        for tracker in (self._loop.epoch_progress.current, self._loop.epoch_progress.total):
+            tracker.ready = tracker.started = finished + begun
+            tracker.processed = tracker.completed = finished
+
+    def _settle_batches(self, taken: int | None = None) -> None:
+        """Leave no batch half counted."""
+        inner = self._loop.epoch_loop
+        batches = inner.batch_progress
+        if batches.total.processed > batches.total.completed and not inner._should_accumulate():
+            inner._batches_that_stepped += 1  # the step that loggers show, which the checkpoint came too early for
+        taken = batches.current.processed if taken is None else taken
+        for tracker, count in ((batches.total, batches.total.processed), (batches.current, taken)):
+            for name in _COUNTERS:
+                setattr(tracker, name, count)
+        inner.update_restart_stage()

@@ -1,0 +1,1 @@
+"""A short file for each public class, which says only how its data differs."""

@@ -1,0 +1,61 @@
+"""Datasets from the Hugging Face hub, from disk, or in hand."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from datamodules.base import DataModule
+from datamodules.errors import OptionError, some, suggest
+from datamodules.fields import split_named
+from datamodules.images.usual import Usual
+from datamodules.loading.items import gives_pil_images
+from datamodules.sources.huggingface import load, read_dataset, read_stream
+from datamodules.table import Stream, Table
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, repr=False)
+class HuggingFaceDataModule(DataModule):
+    """`path` is a hub name, a folder, a builder script that ends in .py, or a Dataset or DatasetDict.
+
+    `splits` maps our splits to the dataset's, where their names do not tell. `load_options` go to `load_dataset`.
+    """
+
+    path: Any
+    name: str | None = None
+    streaming: bool = False
+    columns: Mapping[str, str | None] | None = None
+    _: KW_ONLY
+    splits: Mapping[str, str] | None = None
+    load_options: Mapping[str, Any] | None = None
+    shuffle_buffer: int = 1000
+
+    def prepare_data(self) -> None:
+        if not self._tables and not self.streaming:
+            load(self.path, self.name, False, self.load_options or {})
+
+    def read(self) -> dict[str, Table | Stream]:
+        datasets = load(self.path, self.name, self.streaming, self.load_options or {})
+        return {split: self._read(datasets[name], split) for split, name in self._names(list(datasets)).items()}
+
+    def usual(self, table: Table) -> Usual | None:
+        return super().usual(table) if table.images or gives_pil_images(table) else None
+
+    def _read(self, dataset: Any, split: str) -> Table | Stream:
+        if hasattr(dataset, "__len__"):
+            return read_dataset(dataset, split, self.columns, self.skipped)
+        buffer = self.shuffle_buffer if self.shuffle and split == "train" else 0
+        return read_stream(dataset, split, self.columns, self._given_classes, buffer)
+
+    def _names(self, present: list[str]) -> Mapping[str, str]:
+        for split, name in (self.splits or {}).items():
+            if name not in present or split_named(split) != split:
+                raise OptionError(f"splits cannot map {split!r} to {name!r}. {suggest(name, present)}")
+        names = self.splits or {ours: name for name in reversed(present) if (ours := split_named(str(name)))}
+        if not names and len(present) == 1:
+            return {"train": present[0]}
+        if not self.splits and (unused := [name for name in present if name not in names.values()]):
+            log.warning("The dataset's split %s is not used; name the ones that you want in splits=.", some(unused))
+        return names

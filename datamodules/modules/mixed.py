@@ -1,0 +1,120 @@
+"""Several modules as one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules import assembly
+from datamodules.base import DataModule
+from datamodules.errors import OptionError
+from datamodules.fields import ID, LABEL, TEXT
+from datamodules.labels import sorted_names
+from datamodules.loading.mixture import INDEX, PART, MixedSamples
+from datamodules.loading.samples import Samples
+from datamodules.options import Options
+from datamodules.sampling.order import Order
+from datamodules.table import Numbers, Table, Values
+
+_PASSED_ON = tuple(
+    "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
+    "val_split test_split split_seed stratify group_by folds fold subset".split()
+)
+
+
+@dataclass(eq=False, repr=False)
+class MixedDataModule(DataModule):
+    """Concatenates modules, or with `weights` gives each that share of a training epoch. Classes merge by name.
+
+    Each module keeps its own transforms and splits; those given here go to the modules that set none.
+    """
+
+    modules: Sequence[DataModule]
+    weights: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.modules or not all(isinstance(module, DataModule) for module in self.modules):
+            raise OptionError("modules must be a list of this package's DataModules.")
+        if self.split_file or any(each.buckets for each in (self, *self.modules)):
+            raise OptionError("MixedDataModule takes no buckets, and a split_file only on each of its modules.")
+        if self.weights is not None:
+            if len(self.weights) != len(self.modules) or min(self.weights) < 0 or not any(self.weights):
+                raise OptionError("weights needs a number for each module, none negative and not all zero.")
+            if self.sampler is not None or self.sample_weights is not None or not self.shuffle:
+                raise OptionError("weights excludes sampler, sample_weights and shuffle=False.")
+
+    @cached_property
+    def _parts(self) -> list[DataModule]:
+        return [self._part(module) for module in self.modules]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_parts"}
+
+    def prepare_data(self) -> None:
+        for part in self._parts:
+            part.prepare_data()
+
+    def _part(self, module: DataModule) -> DataModule:
+        unset = (name for name in _PASSED_ON if getattr(module, name) == getattr(Options, name))
+        part = module.with_options(as_tuple=None, rename=None, **{name: getattr(self, name) for name in unset})
+        part._job.skipped = self.skipped
+        return part
+
+    def _split_tables(self) -> dict[str, Table]:
+        for part in self._parts:
+            part._trained_classes = None
+            part._adopt(part._split_tables())
+            if part._streams:
+                raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
+        lists = [list(part.classes) for part in self._parts if part.classes is not None]
+        same = all(each == lists[0] for each in lists)
+        return self._merged(self._given_classes or (next(iter(lists), None) if same else sorted_names(chain(*lists))))
+
+    def _adopt(self, tables: Mapping[str, Table]) -> None:
+        super()._adopt(tables if self._trained_classes is None else self._merged(self._trained_classes))
+
+    def _merged(self, classes: Sequence[str] | None) -> dict[str, Table]:
+        by_split: dict[str, dict[int, Table]] = {}
+        for number, part in enumerate(self._parts):
+            part._use_classes(classes)
+            for split, table in part.tables.items():
+                by_split.setdefault(split, {})[number] = table
+        return {split: _concatenated(tables, classes) for split, tables in by_split.items()}
+
+    def _samples(self, split: str, table: Table) -> Samples:
+        for part in self._parts:
+            part._use_classes(table.classes)
+        parts = {number: part.dataset(split) for number, part in enumerate(self._parts) if split in part.tables}
+        # The modules have dealt with the text already.
+        shaping = assembly.shaping(self, table.with_column(TEXT, table.columns[ID]), split, None)
+        return MixedSamples(table, replace(shaping, prompt_dropout=0.0, tokenizer=None), parts)
+
+    def _order(self, split: str, dataset: Samples) -> Order:
+        order = super()._order(split, dataset)
+        if self.weights is None or split != "train":
+            return order
+        numbers = dataset.table.take(PART)
+        return replace(order, weights=np.array(self.weights, float)[numbers] / np.bincount(numbers)[numbers])
+
+    def _image_tables(self) -> list[Table]:
+        return [table for part in self._parts for table in part._image_tables()]
+
+
+def _concatenated(tables: Mapping[int, Table], classes: Sequence[str] | None) -> Table:
+    sizes = [len(table) for table in tables.values()]
+    ids = [pc.binary_join_element_wise(str(number), pa.array(table.take(ID)), "/") for number, table in tables.items()]
+    columns: dict[str, Any] = {
+        ID: Values(pa.concat_arrays(ids)),
+        PART: Numbers(np.repeat(list(tables), sizes)),
+        INDEX: Numbers(np.concatenate([np.arange(size) for size in sizes])),
+    }
+    labels = [each for table in tables.values() if (each := table.class_indices) is not None]
+    if len(labels) == len(tables):
+        columns[LABEL] = Numbers(np.concatenate(labels))
+    return Table(columns, classes)

@@ -1,0 +1,27 @@
+"""Images with a conditioning image, a mask or a caption each."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from datamodules.base import DataModule
+from datamodules.files import PathLike
+from datamodules.sources import listing
+from datamodules.sources.paired import read_pairs
+from datamodules.sources.text import ENCODING
+from datamodules.table import Table
+
+
+@dataclass(eq=False, repr=False)
+class PairedImageDataModule(DataModule):
+    """Matches `images/`, `conditioning_images/`, `masks/` and `prompts/` by stem, or captions beside their images.
+
+    `folders` maps a field to its folder where the name is another, and to None to leave a folder out.
+    """
+
+    root: PathLike
+    folders: Mapping[str, str | None] | None = None
+    _: KW_ONLY
+    encoding: str = ENCODING
+
+    def read(self) -> dict[str, Table]:
+        return read_pairs(listing.existing_folder(self.root), self.folders, self.encoding, self.skipped)

@@ -1,0 +1,78 @@
+"""Images and prompts, through a `transformers` processor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from datamodules.collate import Collate
+from datamodules.errors import OptionError
+from datamodules.fields import IMAGE, TEXT
+from datamodules.modules.manifest import ManifestDataModule
+from datamodules.optional import require
+from datamodules.sources.manifest import Manifest
+from datamodules.storage import Locations
+from datamodules.table import Table
+
+
+@dataclass(eq=False, repr=False)
+class VisionLanguageDataModule(ManifestDataModule):
+    """A row for each image and prompt of a manifest. The processor runs in the workers, on a whole batch at once.
+
+    `processor` is one, or its name. `prompts` lists those for every image, or names the column that has each image's
+    own. `processor_options` go to each call of the processor.
+    """
+
+    _: KW_ONLY
+    processor: Any = None
+    prompts: str | Sequence[str] | None = None
+    processor_options: Mapping[str, Any] | None = None
+
+    def read(self) -> dict[str, Table]:
+        if self.processor is None:
+            raise OptionError("VisionLanguageDataModule needs a processor, or the name of one.")
+        tables = super().read()
+        if any(TEXT not in table.columns for table in tables.values()):
+            raise OptionError("The manifest has no prompts. List them in prompts=, or name their column there.")
+        return tables
+
+    def usual(self, table: Table) -> None:
+        """The processor has its own."""
+
+    def _manifest(self, split: str, given: Locations) -> Manifest:
+        manifest = super()._manifest(split, given)
+        if isinstance(self.prompts, str):
+            return replace(manifest, columns={**(self.columns or {}), TEXT: self.prompts})
+        return replace(manifest, prompts=self.prompts)
+
+    def _collate(self, split: str) -> Any:
+        if self.collate_fn is not None:
+            return super()._collate(split)
+        if isinstance(self.processor, str):
+            self.processor = require("transformers", "A processor").AutoProcessor.from_pretrained(self.processor)
+        return Process(processor=self.processor, options=self.processor_options or {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process(Collate):
+    """Replaces the images with the processor's output; ids, texts and metadata stay."""
+
+    processor: Any
+    options: Mapping[str, Any]
+
+    def fields(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        images, texts = list(fields[IMAGE]), list(fields[TEXT])
+        token = getattr(self.processor, "image_token", None)
+        if token is not None:
+            images, texts = [[image] for image in images], [self._with_image(text, str(token)) for text in texts]
+        # Cutting a text short would cut an image's tokens too.
+        options = {"padding": True, "truncation": token is None, "return_tensors": "pt", **self.options}
+        rest = super().fields({name: values for name, values in fields.items() if name != IMAGE})
+        return {**rest, **self.processor(images=images, text=texts, **options)}
+
+    def _with_image(self, text: str, token: str) -> str:
+        if token in text:
+            return text
+        if not getattr(self.processor, "chat_template", None):
+            return f"{token}{text}"
+        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
+        return str(self.processor.apply_chat_template([turn], add_generation_prompt=True))

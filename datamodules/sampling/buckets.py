@@ -1,0 +1,46 @@
+"""Aspect-ratio buckets: every batch has one of a few shapes, the nearest to its images' own."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from datamodules.sampling.steps import Layout
+from datamodules.table.columns import Rows
+
+Size = tuple[int, int]
+
+_WIDEST = 2.0
+
+
+def usual_buckets(size: Size) -> list[Size]:
+    """Shapes of up to the same area, from 2:1 to 1:2, whose sides are multiples of 64 (or less, for small sizes)."""
+    area = size[0] * size[1]
+    unit = next((unit for unit in (64, 32, 16, 8) if 7 * unit <= math.isqrt(area)), 4)
+    shapes = {(side, area // side // unit * unit) for side in range(unit, math.isqrt(area) + 1, unit)}
+    shapes = {(short, long) for short, long in shapes if long <= _WIDEST * short} or {size}
+    return sorted(shapes | {(long, short) for short, long in shapes})
+
+
+def nearest_buckets(sizes: Rows, buckets: Sequence[Size]) -> Rows:
+    """The bucket of each height and width."""
+    ratios = np.log([width / height for height, width in buckets])
+    order = ratios.argsort()
+    borders = (ratios[order][:-1] + ratios[order][1:]) / 2
+    nearest: Rows = order[np.searchsorted(borders, np.log(sizes[:, 1] / sizes[:, 0]))]
+    return nearest
+
+
+def batch_by_bucket(
+    indices: Rows, bucket_of: Rows, layout: Layout, random: np.random.RandomState | None
+) -> tuple[Rows, Rows]:
+    """The indices regrouped into batches of one bucket each, and the cuts between the batches."""
+    grouped = indices[np.argsort(bucket_of[indices], kind="stable")]
+    bounds = np.append(0, np.bincount(bucket_of[indices]).cumsum())
+    starts = np.concatenate([np.arange(low, high, layout.batch_size) for low, high in pairwise(bounds)])
+    sizes = np.diff(starts, append=len(indices))
+    kept = np.flatnonzero(sizes == layout.batch_size) if layout.drop_last else np.arange(len(starts))
+    kept = random.permutation(kept) if random else kept
+    cuts = np.append(0, sizes[kept].cumsum())
+    return grouped[np.repeat(starts[kept] - cuts[:-1], sizes[kept]) + np.arange(cuts[-1])], cuts

@@ -1,0 +1,1 @@
+"""Each way that people keep data, read into a sample table."""

@@ -1,0 +1,120 @@
+"""From Python values to Arrow, and from an Arrow table to a sample table."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamodules.errors import DataError
+from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, is_image_name
+from datamodules.hashing import has_repeats
+from datamodules.skipped import Skipped
+from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, unique_ids
+from datamodules.table.columns import Arrow, as_text, is_text
+
+_JSON = pa.json_()
+
+
+def to_arrow(values: list[Any]) -> pa.Array:
+    """Objects, and values of mixed types, become JSON text, since Arrow would force one shape on them."""
+    try:
+        array = pa.array(values)
+        if "struct" not in str(array.type):
+            return array
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    return _as_json(values)
+
+
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    """Without copying, but for columns whose type differs between the tables."""
+    kinds: dict[str, set[pa.DataType]] = {}
+    for table in tables:
+        for field in table.schema:
+            kinds.setdefault(field.name, set()).update(() if pa.types.is_null(field.type) else [field.type])
+    for name, types in kinds.items():
+        numeric = all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in types)
+        if len(types) > 1 and not numeric and not types <= {pa.string(), pa.large_string()}:
+            tables = [_with_json(table, name) for table in tables]
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def holds_images(array: Arrow) -> bool:
+    kind = array.type
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    first = next((value for value in array.slice(0, 100).to_pylist() if value), None) if is_text(array) else None
+    return kind in (pa.binary(), pa.large_binary()) or (first is not None and is_image_name(first.strip()))
+
+
+def column_of(field: str, array: Arrow, where: str, root: str) -> Column:
+    if field in IMAGE_FIELDS:
+        array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+        if is_text(array):
+            return Files(root, array)
+        if not holds_images(array):
+            raise DataError(f"{where}: the {field} column holds {array.type}, which is neither paths nor image bytes.")
+        return Embedded.of(array, where, root)
+    if array.type == _JSON:
+        return JsonValues(pa.chunked_array([chunk.storage for chunk in pa.chunked_array(array).chunks], pa.string()))
+    return Values(array)
+
+
+def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[str] | None = None) -> Table:
+    """`names` are the ids unless the columns have their own. A list of texts becomes a row for each."""
+    columns = dict(columns)
+    if isinstance(own := columns.pop(ID, None), Values):
+        if own.array.null_count or pa.types.is_nested(own.array.type) or has_repeats(own.hashes):
+            columns["source_id"] = own
+        else:
+            names = pa.array(map(str, own.take(np.arange(len(own))))) if isinstance(own, JsonValues) else own.array
+    if (
+        classes is not None
+        and isinstance(labels := columns.get(LABEL), Values)
+        and pa.types.is_integer(labels.array.type)
+    ):
+        numbers = np.asarray(labels.array.fill_null(-1), np.int64)
+        if numbers.size and numbers.min() >= 0 and numbers.max() < len(classes):
+            columns[LABEL] = Numbers(numbers)
+    if isinstance(texts := columns.get(TEXT), Values) and not is_text(texts.array):
+        lists = [_texts(value) for value in texts.take(np.arange(len(texts)))]
+        if any(len(each) != 1 for each in lists):
+            rows = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
+            columns, names = {name: column.gather(rows) for name, column in columns.items()}, names.take(rows)
+        columns[TEXT] = Values(pa.array([text for each in lists for text in each], pa.large_string()))
+    return Table({ID: unique_ids(as_text(names)), **columns}, classes)
+
+
+def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
+    """Without the rows that lack a text or the path of an image. Data to predict on may lack a whole field."""
+    for field in (*IMAGE_FIELDS, TEXT):
+        column = table.columns.get(field)
+        array = column.paths if isinstance(column, Files) else getattr(column, "array", None)
+        if array is None or not array.null_count:
+            continue
+        missing = table.selected(np.asarray(array.is_null()))
+        if missing.all() and field != IMAGE and split in ("test", "predict"):
+            table = table.with_column(field, None)
+            continue
+        for index in np.flatnonzero(missing).tolist():
+            skipped.reject(table.id(index), f"{table.where(index)}: the {field} is missing")
+        table = table.select(np.flatnonzero(~missing))
+    return table
+
+
+def _texts(value: Any) -> list[str | None]:
+    values = value if isinstance(value, list) else [value]
+    return [each if each is None or isinstance(each, str) else json.dumps(each) for each in values] or [None]
+
+
+def _as_json(values: Iterable[Any]) -> pa.Array:
+    texts = [None if value is None else json.dumps(value, default=str) for value in values]
+    return pa.ExtensionArray.from_storage(_JSON, pa.array(texts, pa.string()))
+
+
+def _with_json(table: pa.Table, name: str) -> pa.Table:
+    if name not in table.column_names or table[name].type == _JSON:
+        return table
+    return table.set_column(table.column_names.index(name), name, _as_json(table[name].to_pylist()))

@@ -1,0 +1,93 @@
+"""Class folders: `root/<class>/…`, `root/<split>/<class>/…`, or a flat folder without labels."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.errors import DataError, some
+from datamodules.fields import ID, IMAGE, LABEL
+from datamodules.labels import check_all_trained, sorted_names
+from datamodules.sources import listing
+from datamodules.table import Numbers, Table
+
+log = logging.getLogger(__name__)
+
+Accepts = Callable[[Path, str], bool]
+_Classes = dict[str, list[str]]  # the files of each class; "" has those without one
+
+
+def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> dict[str, Table]:
+    folders = listing.split_folders(root, lambda folder: bool(listing.subfolders(folder))) or {"train": root}
+    if folders != {"train": root}:
+        _mention_the_rest(root, list(folders.values()), accepts)
+    found = {split: _list_classes(root, folder, accepts) for split, folder in folders.items()}
+    if not any(files for each in found.values() for files in each.values()):
+        raise DataError(f"Found no images in {root}. For other kinds of file, set extensions= and loader=.")
+    found = {split: each for split, each in found.items() if any(each.values()) or split == "train"}
+    # Competitions ship their test set without labels, at times in one folder such as "unknown".
+    unlabelled = len(test := found.get("test", {})) == 1 and not test.keys() & found.get("train", test).keys()
+    if unlabelled and "predict" not in found:
+        found["predict"] = found.pop("test")
+    if "predict" in found:
+        found["predict"] = {"": [name for files in found["predict"].values() for name in files]}
+
+    names = _class_names(found, classes)
+    return {split: _table(root, each, names) for split, each in found.items()}
+
+
+def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
+    def below(each: Path) -> str:
+        return "" if each == root else each.relative_to(root).as_posix()
+
+    found: _Classes = {}
+    for each in listing.subfolders(folder):
+        everything = listing.walk(root, below(each))
+        files = [name for name in everything if accepts(root, name)]
+        # An empty folder keeps its index; one that holds only other files, such as annotations, is no class.
+        if files or not everything:
+            found.setdefault(listing.composed(each.name), []).extend(files)
+    loose = [name for name in listing.walk(root, below(folder), deep=False) if accepts(root, name)]
+    if loose and any(found.values()):
+        raise DataError(
+            f"{folder} has class folders, but also files in no class: {some(loose)}. "
+            "Move them into a class or out of the folder, or leave them out with is_valid_file=."
+        )
+    return {"": loose} if loose else found
+
+
+def _class_names(found: dict[str, _Classes], classes: Sequence[str] | None) -> Sequence[str] | None:
+    present = {split: {name for name, files in each.items() if name and files} for split, each in found.items()}
+    everywhere = set().union(*present.values())
+    if classes is not None:
+        absent, unlisted = set(classes) - everywhere, sorted(everywhere - set(classes))
+        if absent and unlisted:
+            raise DataError(
+                f"classes= lacks the folder {some(unlisted)}, and no folder is named {some(sorted(absent))}."
+            )
+        if unlisted:
+            log.info("Leaving out the folders that classes= does not list: %s.", some(unlisted))
+        return classes
+    check_all_trained(present)
+    names = sorted_names((everywhere | found.get("train", {}).keys()) - {""})
+    if empty := [name for name in names if name not in everywhere]:
+        log.warning("The class %s has no images, but keeps its index.", some(empty))
+    if names != sorted(names):
+        log.info("Classes are ordered by their value (2 before 10), where torchvision orders them as text.")
+    return names or None
+
+
+def _table(root: Path, found: _Classes, classes: Sequence[str] | None) -> Table:
+    groups = [found[""]] if "" in found else [found.get(name, []) for name in classes or ()]
+    names = [name for group in groups for name in group]
+    table = Table({ID: listing.ids(names), IMAGE: listing.files(root, names)}, classes)
+    labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    return table if "" in found else table.with_column(LABEL, Numbers(labels))
+
+
+def _mention_the_rest(root: Path, splits: list[Path], accepts: Accepts) -> None:
+    others = [each.name for each in listing.subfolders(root) if each not in splits]
+    others += [name for name in listing.walk(root, deep=False) if accepts(root, name)]
+    if others:
+        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, some(others))

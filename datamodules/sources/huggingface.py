@@ -1,0 +1,209 @@
+"""Datasets of the `datasets` library. Images are taken from Arrow as bytes, so the library never decodes them."""
+
+import importlib.util
+import inspect
+import io
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from datamodules import fields, labels
+from datamodules.errors import DataError, OptionError, some
+from datamodules.fields import FIELDS, ID, IMAGE, LABEL
+from datamodules.files import absolute
+from datamodules.hashing import digest
+from datamodules.optional import require
+from datamodules.seeding import random_states_kept
+from datamodules.skipped import Skipped
+from datamodules.sources import arrow, listing
+from datamodules.storage import file_stamp
+from datamodules.table import Items, Numbers, Stream, Table, Values, numbered
+from datamodules.table.columns import is_text
+
+Mapped = Mapping[str, str | None] | None
+
+
+def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The datasets by the names of their own splits."""
+    datasets = require("datasets", "HuggingFaceDataModule")
+    if isinstance(path, str | os.PathLike):
+        local = absolute(path)
+        try:
+            if local.suffix == ".py":
+                path = _run_script(local, name, options)
+            elif (local / "dataset_dict.json").exists() or (local / "state.json").exists():
+                path = datasets.load_from_disk(str(local))
+            else:
+                path = datasets.load_dataset(
+                    str(local) if local.is_dir() else os.fspath(path), name, streaming=streaming, **options
+                )
+        except (OSError, datasets.exceptions.DatasetsError) as error:
+            raise DataError(f"Cannot load the dataset {os.fspath(path)!r}: {error}") from error
+    return path if isinstance(path, Mapping) else {"train": path}
+
+
+def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> Any:
+    """`datasets` no longer loads scripts, but still runs the builder class in one."""
+    datasets = require("datasets", "A builder script")
+    spec = importlib.util.spec_from_file_location(f"dataset_script_{script.stem}", script)
+    if spec is None or spec.loader is None:
+        raise DataError(f"{script} cannot be imported.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    builders: list[Any] = [
+        each
+        for _, each in inspect.getmembers(module, inspect.isclass)
+        if issubclass(each, datasets.DatasetBuilder) and each.__module__ == spec.name and not inspect.isabstract(each)
+    ]
+    if len(builders) != 1:
+        raise DataError(f"{script} must define one dataset builder, but has {len(builders)}.")
+    # The library reuses what it built under the same hash, so the hash must change with the data.
+    folders = {script.parent, absolute(options.get("data_dir") or script.parent)}
+    stamps = [
+        file_stamp(str(each / file))
+        for each in sorted(folders)
+        for file in listing.walk(each)
+        if (each / file).exists()
+    ]
+    builder = builders[0](config_name=name, base_path=str(script.parent), hash=f"{digest(*stamps):016x}", **options)
+    builder.download_and_prepare()
+    return builder.as_dataset()
+
+
+def read_dataset(dataset: Any, split: str, columns: Mapped, skipped: Skipped) -> Table:
+    data, chosen = (
+        dataset.data.table,
+        dataset._indices,
+    )  # `data` ignores select and shuffle, and no public name has them
+    shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
+    arrays = {name: data[name] for name in dataset.column_names if name in shown or dataset.format["type"] == "custom"}
+    where = f"The dataset's {split} split"
+    sources = fields.assign(
+        arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
+    )
+    classes = _class_names(dataset.features, sources)
+    names = numbered(f"{split}/", len(dataset)).array
+
+    # A dataset with a transform, or with arrays for images, must make its rows itself.
+    stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
+    by_row = dataset.format["type"] == "custom" or not stored
+    wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL)}
+    made = {field: arrow.column_of(field, arrays[name], where, os.getcwd()) for field, name in wanted.items()}
+    if chosen is not None:
+        made = {field: column.gather(np.asarray(chosen.column(0), np.int64)) for field, column in made.items()}
+    if by_row:
+        made[FIELDS] = Items(_Rows.of(dataset, columns, where), "the dataset's transform")
+    return arrow.complete_rows(arrow.sample_table(made, names, classes), split, skipped)
+
+
+def _known(columns: Mapped, names: Collection[str], split: str, dataset: Any) -> Mapped:
+    """With a transform, the mapping may name columns that only the transform makes."""
+    if dataset.format["type"] == "custom":
+        return {field: name for field, name in (columns or {}).items() if name in names}
+    return fields.present(columns, names, split)
+
+
+def _class_names(features: Any, sources: Mapping[str, str]) -> list[str] | None:
+    feature = (features or {}).get(sources.get(LABEL))
+    names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
+    return names
+
+
+@dataclass(frozen=True)
+class _Rows:
+    dataset: Any
+    sources: Mapping[str, str]
+
+    @classmethod
+    def of(cls, dataset: Any, columns: Mapped, where: str) -> "_Rows":
+        with random_states_kept():
+            first = dataset[0]
+        sources = fields.assign(first, columns, lambda name: np.ndim(first[name]) > 1, where)
+        if IMAGE not in sources:
+            raise DataError(f"{where} has no column that is plainly the image, among {some(first, 20)}. Set columns=.")
+        # Ids, and labels that are still names, come from the table.
+        is_ours = {ID: True, LABEL: isinstance(first.get(sources.get(LABEL)), str)}
+        return cls(
+            dataset if dataset.format["type"] else dataset.with_format("torch"),
+            {field: name for field, name in sources.items() if not is_ours.get(field)},
+        )
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        item = self.dataset[row]
+        return {field: item[name] for field, name in self.sources.items()}
+
+
+def read_stream(dataset: Any, split: str, columns: Mapped, classes: Sequence[str] | None, buffer: int) -> Stream:
+    features = dataset.features
+    dataset = dataset.decode(False) if features else dataset
+    with random_states_kept():
+        first = next(iter(dataset), None)
+    if first is None:
+        raise DataError(f"The {split} stream is empty.")
+    arrays = {name: _stream_array([value]) for name, value in first.items()}
+    where = f"The {split} stream"
+    sources = fields.assign(
+        arrays, fields.present(columns, arrays, split), lambda name: arrow.holds_images(arrays[name]), where
+    )
+    if IMAGE not in sources:
+        raise DataError(f"{where} has no column that is plainly the image, among {some(arrays, 20)}. Set columns=.")
+    own = _class_names(features, sources)
+    if LABEL in sources and first[sources[LABEL]] in (None, -1):
+        del sources[LABEL]
+    table = partial(_stream_table, sources, split, own, classes)
+    return Stream(partial(_stream_items, dataset, buffer > 0), table, buffer, table([first], [0]).select(np.arange(0)))
+
+
+def _stream_items(dataset: Any, shuffle: bool, seed: int, epoch: int) -> Any:
+    # Shards change places, and our own buffer mixes their rows.
+    return dataset.shuffle(digest(seed, epoch) >> 32, buffer_size=1) if shuffle else dataset
+
+
+def _stream_array(values: list[Any]) -> pa.Array:
+    if isinstance(values[0], Image.Image):
+        return pa.array([_encoded(value) for value in values], pa.large_binary())
+    if isinstance(values[0], dict) and values[0].keys() == {"bytes", "path"}:
+        return pa.array(values, pa.struct({"bytes": pa.large_binary(), "path": pa.string()}))
+    return arrow.to_arrow(values)
+
+
+def _encoded(image: Image.Image) -> bytes:
+    out = io.BytesIO()
+    image.save(out, "TIFF")  # holds every mode, and takes no time to compress
+    return out.getvalue()
+
+
+def _stream_table(
+    sources: Mapping[str, str],
+    split: str,
+    own: Sequence[str] | None,
+    classes: Sequence[str] | None,
+    items: list[Any],
+    places: list[int],
+) -> Table:
+    where = f"The {split} stream from item {places[0]}"
+    made = {
+        field: arrow.column_of(field, _stream_array([item[name] for item in items]), where, os.getcwd())
+        for field, name in sources.items()
+    }
+    if isinstance(texts := made.get(fields.TEXT), Values) and not is_text(texts.array):
+        raise OptionError("A stream has one text to a row. Pick one from each list with the dataset's map.")
+    table = arrow.sample_table(made, pa.array([f"{split}/{place}" for place in places]), own)
+    if own or classes or not isinstance(column := made.get(LABEL), Values):
+        return labels.encode({split: table}, classes, None, Skipped())[split]
+    # A stream's classes cannot be counted beforehand, but numbers need no map.
+    values = np.array(column.array.to_pylist())
+    if values.dtype.kind not in "biuf":
+        raise OptionError(f"{where} has names for labels, so list them all in classes=.")
+    return table.with_column(LABEL, Numbers(values.astype(np.float32 if values.dtype.kind == "f" else np.int64)))

@@ -1,0 +1,78 @@
+"""Indexes: what was slow to find out about a file, kept as Arrow tables that later runs map instead of loading."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+import pyarrow as pa
+from filelock import FileLock
+
+from datamodules.errors import DataError
+from datamodules.files import replacing
+from datamodules.hashing import digest
+from datamodules.storage import File
+
+VERSION = 1
+
+_ENDING = b"datamodules index %d" % VERSION
+
+
+def home() -> Path:
+    return Path(os.environ.get("DATAMODULES_HOME") or platformdirs.user_cache_path("datamodules"))
+
+
+def folder() -> Path:
+    return home() / "indexes"
+
+
+def locked(name: str) -> FileLock:
+    folder().mkdir(parents=True, exist_ok=True)
+    return FileLock(folder() / f"{name}.lock")
+
+
+def derived(source: File, purpose: object, write: Callable[[BinaryIO], None]) -> Path:
+    """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it."""
+    name = f"{digest(source.title, purpose):016x}"
+    path = folder() / f"{name}-{digest(VERSION, source.stamp()):016x}"
+    if _is_whole(path):
+        return path
+    try:
+        with locked(name):
+            if not _is_whole(path):
+                for outdated in folder().glob(f"*{name}-*"):
+                    outdated.unlink()
+                with replacing(path) as partial, partial.open("wb") as out:
+                    write(out)
+                    out.write(_ENDING)
+    except OSError as error:
+        raise DataError(
+            f"Cannot index {source.title} in {folder()}: {error}. "
+            "Make room there, or set DATAMODULES_HOME to another folder."
+        ) from error
+    return path
+
+
+def indexed(source: File, purpose: object, build: Callable[[], Iterable[pa.Table]]) -> list[pa.Table]:
+    """The tables that `build` gives, which need not share a schema, and are never all in memory."""
+
+    def write(out: BinaryIO) -> None:
+        for table in build():
+            with pa.ipc.new_stream(out, table.schema) as writer:
+                writer.write_table(table)
+
+    tables = []
+    with pa.memory_map(str(derived(source, purpose, write))) as mapped:
+        while mapped.tell() < mapped.size() - len(_ENDING):
+            tables.append(pa.ipc.open_stream(mapped).read_all())
+    return tables
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            file.seek(-len(_ENDING), os.SEEK_END)
+            return file.read() == _ENDING
+    except OSError:
+        return False

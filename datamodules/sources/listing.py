@@ -1,0 +1,110 @@
+"""Listing folders as people have them: with links, and with what macOS, Windows and Jupyter leave behind."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from datamodules.errors import DataError
+from datamodules.fields import is_image_name, split_named
+from datamodules.files import PathLike, absolute
+from datamodules.table import Files, Values, unique_ids
+
+_LITTER = frozenset(
+    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini".split("|")
+)
+_NOT_PICTURES = (
+    ".txt",
+    ".json",
+    ".jsonl",
+    ".xml",
+    ".csv",
+    ".md",
+    ".caption",
+    ".npy",
+    ".npz",
+    ".xmp",
+    ":zone.identifier",
+)
+# Camera raw files are TIFFs inside, which Pillow would read as their thumbnails.
+_RAW = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2")
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|8BPS|....ftyp(avi|hei|mif|crx)", re.DOTALL
+)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def existing_folder(root: PathLike) -> Path:
+    path = absolute(root)
+    if not path.is_dir():
+        raise DataError(f"{path} is not a folder. Check the path.")
+    return path
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry.path) for entry in entries if not is_litter(entry.name) and entry.is_dir())
+
+
+def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
+    """The files in `root / below`, as sorted paths from `root`. Links are followed, though not in circles."""
+
+    def visit(relative: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+        status = os.stat(root / relative)
+        if (identity := (status.st_dev, status.st_ino)) not in above:
+            with os.scandir(root / relative) as listed:
+                entries = [(entry.name, entry.is_dir()) for entry in listed if not is_litter(entry.name)]
+            for name, is_folder in entries:
+                if not is_folder:
+                    yield relative + name
+                elif deep:
+                    yield from visit(f"{relative}{name}/", above | {identity})
+
+    outer = [os.stat(root / each) for each in Path(below).parents]
+    return sorted(visit(below and f"{below}/", frozenset((each.st_dev, each.st_ino) for each in outer)), key=composed)
+
+
+def is_picture(root: Path, name: str) -> bool:
+    """By the name where that tells, and else by the first bytes."""
+    if is_image_name(name):
+        return True
+    if name.lower().endswith(_NOT_PICTURES) or not (root / name).is_file():
+        return False
+    if name.lower().endswith(_RAW):
+        raise DataError(f"{root / name} is a camera's raw file. Convert it, or name the files to use in extensions=.")
+    with (root / name).open("rb") as file:
+        return _SIGNATURES.match(file.read(16)) is not None
+
+
+def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, Path]:
+    """The folders named after splits, unless they are classes, as "train" is among vehicles."""
+    folders = subfolders(root)
+    named = [(split, folder) for folder in folders if (split := split_named(folder.name))]
+    if len(named) < len(folders):
+        rest_look_alike = all(looks_split(folder) for folder in folders if not split_named(folder.name))
+        if not any(looks_split(folder) for _, folder in named) or (rest_look_alike and 2 * len(named) < len(folders)):
+            return {}
+    splits: dict[str, Path] = {}
+    for split, folder in named:
+        if splits.setdefault(split, folder) != folder:
+            raise DataError(f"{splits[split]} and {folder} are both the {split} split. Merge them, or move one away.")
+    return splits
+
+
+def composed(name: str) -> str:
+    """macOS stores "ä" as two characters; ids and class names are the same wherever the data was copied."""
+    return name if name.isascii() else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def files(root: Path, names: Sequence[str]) -> Files:
+    return Files(str(root), pa.array(map(os.fsencode, names), pa.large_binary(), size=len(names)))
+
+
+def ids(names: Iterable[str]) -> Values:
+    return unique_ids(pa.array([composed(name) for name in names], pa.large_string()))

@@ -1,0 +1,48 @@
+"""Reading a manifest's lines, and the chunks of records that they become."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from datamodules.errors import DataError
+
+MAX_LINE = 16 << 20  # characters
+CHUNK_ROWS = 1 << 16
+ENCODING = "utf-8-sig"
+
+
+class Chunk(NamedTuple):
+    """Records, column by column. Without a header, columns are named "0", "1" and so on."""
+
+    columns: dict[str, list[Any]]
+    lines: Sequence[int] | None = None
+    named: bool = True
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Lines with their ends, as the csv module wants them."""
+    with path.open(encoding=encoding, newline="") as file:
+        number = 0
+        try:
+            while line := file.readline(MAX_LINE):
+                number += 1
+                if len(line) == MAX_LINE:
+                    raise DataError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
+                yield line
+        except UnicodeError as error:
+            raise not_text(path, encoding, error) from None
+
+
+def read_text(path: Path, encoding: str, limit: int = -1) -> str:
+    try:
+        with path.open(encoding=encoding) as file:
+            return file.read(limit)
+    except UnicodeError as error:
+        raise not_text(path, encoding, error) from None
+
+
+def not_text(path: Path, encoding: str, error: UnicodeError) -> DataError:
+    return DataError(
+        f"{path} is not text in {encoding.removesuffix('-sig').upper()}: {error}. "
+        'Save it as UTF-8, or give its encoding, such as encoding="cp1252" or "utf-16".'
+    )

@@ -1,0 +1,47 @@
+"""A CSV file that pins each sample to its split: `id,split,format_version`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from datamodules.errors import DataError, suggest
+from datamodules.fields import ID, plain, split_named
+from datamodules.files import unescaped, write_csv
+from datamodules.sources.delimited import read_delimited
+from datamodules.table import Table
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+def write(path: Path, table: Table, splits: Sequence[str]) -> None:
+    rows = ((id, split, VERSION) for id, split in zip(table.take(ID), splits, strict=True))
+    write_csv(path, ("id", "split", "format_version"), rows)
+
+
+def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8]:
+    """Each row's index in `splits`, or -1 if the file does not list it."""
+    pinned: dict[str, int] = {}
+    for chunk in read_delimited(path, header_has=("id", "split")):
+        cells = {plain(name): values for name, values in chunk.columns.items()}
+        if not {"id", "split"} <= cells.keys():
+            raise DataError(f"{path} needs a header with the columns id and split.")
+        if newer := set(cells.get("format_version", ())) - {"", str(VERSION), f"{VERSION}.0"}:
+            raise DataError(f"{path} has format version {min(newer)}; upgrade datamodules to read it.")
+        for line, id, name in zip(chunk.lines or (), cells["id"], cells["split"], strict=True):
+            if (split := split_named(name)) not in splits:
+                raise DataError(f"{path}, line {line}: {name!r} is not a split. {suggest(name, splits)}")
+            if pinned.setdefault(unescaped(id).strip(), splits.index(split)) != splits.index(split):
+                raise DataError(f"{path}, line {line}: {id!r} is in two splits. Keep one of its lines.")
+    codes = np.array([pinned.get(id.strip(), -1) for id in table.take(ID)], np.int8)
+    listed = int((codes >= 0).sum())
+    if not listed:
+        raise DataError(f"{path} lists none of this data's ids, such as {table.id(0)!r}. Name a new file to make one.")
+    if listed < max(len(codes), len(pinned)):
+        new, gone = len(codes) - listed, max(0, len(pinned) - listed)
+        log.info("%s: %d new samples join their group or else train, and %d listed ones are gone.", path, new, gone)
+    return codes

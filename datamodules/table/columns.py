@@ -1,0 +1,139 @@
+"""Columns of plain values."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from datamodules.hashing import Hashes, hash_strings, keyed
+
+Rows = npt.NDArray[np.int64]
+Arrow: TypeAlias = pa.Array | pa.ChunkedArray
+
+
+class Column(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Rows) -> Sequence[Any] | npt.NDArray[Any]:
+        """The values of a batch."""
+
+    def gather(self, rows: Rows) -> "Column":
+        """A column of these rows."""
+        raise NotImplementedError
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        """A hash for each row, equal where the values are, and the same on every machine."""
+        return hash_strings(pa.array([repr(value) for value in self.take(np.arange(len(self)))], pa.large_string()))
+
+
+@dataclass(eq=False)
+class Numbers(Column):
+    array: npt.NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, rows: Rows) -> npt.NDArray[Any]:
+        return self.array[rows]
+
+    def gather(self, rows: Rows) -> "Numbers":
+        return Numbers(self.array[rows])
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        if self.array.ndim == 1 and self.array.dtype.kind in "biu":
+            return keyed(self.array, 0)
+        content = np.ascontiguousarray(self.array)
+        kind = pa.binary(content.nbytes // max(1, len(content)))
+        return hash_strings(pa.Array.from_buffers(kind, len(content), [None, pa.py_buffer(content)]))
+
+
+@dataclass(eq=False)
+class Values(Column):
+    array: Arrow
+
+    def __post_init__(self) -> None:
+        if isinstance(self.array, pa.ChunkedArray) and self.array.num_chunks == 1:
+            self.array = self.array.chunk(0)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, rows: Rows) -> list[Any]:
+        if isinstance(self.array, pa.ChunkedArray):
+            # Arrow's own take would first join all the chunks.
+            return [self.array[row].as_py() for row in rows.tolist()]
+        values: list[Any] = self.array.take(rows).to_pylist()
+        return values
+
+    def gather(self, rows: Rows) -> "Values":
+        return type(self)(self.array.take(rows))
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        return super().hashes if pa.types.is_nested(self.array.type) else hash_strings(as_text(self.array))
+
+
+class JsonValues(Values):
+    """Values of no one type or shape, kept as JSON text."""
+
+    def take(self, rows: Rows) -> list[Any]:
+        return [text and json.loads(text) for text in super().take(rows)]
+
+
+@dataclass(eq=False)
+class MultiHot(Column):
+    """Row `i` has the classes `indices[bounds[i] : bounds[i + 1]]`."""
+
+    bounds: Rows
+    indices: Rows
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def take(self, rows: Rows) -> npt.NDArray[np.float32]:
+        hot = np.zeros((len(rows), self.width), np.float32)
+        for out, row in zip(hot, rows.tolist(), strict=True):
+            out[self.indices[self.bounds[row] : self.bounds[row + 1]]] = 1
+        return hot
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        sums = np.append(np.uint64(0), keyed(self.indices, 0).cumsum())
+        return sums[self.bounds[1:]] - sums[self.bounds[:-1]]
+
+
+@dataclass(eq=False)
+class Items(Column):
+    """Values that the user's code makes when asked for `source[row]`. `namer` says where each comes from."""
+
+    source: Any
+    title: str
+    namer: Callable[[int], str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, rows: Rows) -> list[Any]:
+        return [self.source[row] for row in rows.tolist()]
+
+    def name(self, row: int) -> str:
+        return self.namer(row) if self.namer else f"{self.title}, item {row}"
+
+
+def is_text(array: Arrow) -> bool:
+    return array.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def as_text(array: Arrow) -> Arrow:
+    return array if array.type in (pa.string(), pa.binary(), pa.large_binary()) else array.cast(pa.large_string())

@@ -1,0 +1,97 @@
+"""The loader's rate on the user's own data and machine, and where its time goes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from datamodules.base import DataModule
+from datamodules.loading.loader import Loader
+from datamodules.loading.samples import Request
+from datamodules.loading.workspace import Workspace
+from datamodules.progress import track
+from datamodules.seeding import random_states_kept
+from datamodules.table import Arrays
+
+T = TypeVar("T")
+
+_TRIAL_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Rates are in samples a second. `stages` has each one's microseconds for a sample, on one core, uncached."""
+
+    path: str
+    first_batch_seconds: float
+    first_rate: float
+    later_rate: float
+    stages: dict[str, float]
+
+    @property
+    def slowest(self) -> str | None:
+        return max(self.stages, key=self.stages.__getitem__, default=None)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Path: {self.path}",
+            f"First batch after {self.first_batch_seconds:.2f} s",
+            f"First pass:   {self.first_rate:,.0f} samples/s",
+            f"Later passes: {self.later_rate:,.0f} samples/s, over the same samples",
+        ]
+        lines += ["For one sample on one core, without the cache:"] * bool(self.stages)
+        lines += [
+            f"  {name:<10}{spent:>9,.0f} µs{'  (slowest)' * (name == self.slowest)}"
+            for name, spent in self.stages.items()
+        ]
+        return "\n".join(lines)
+
+
+def bench(module: DataModule, split: str = "train", seconds: float = 5.0) -> Timing:
+    """Load for up to `seconds`, then go over the same samples again for as long, with a consumer that does nothing."""
+    loader = module.dataloader(split)
+    try:
+        start = time.perf_counter()
+        first_batch, batches, samples = 0.0, 0, 0
+        for size in track(loader.sizes(), "First pass", unit=" batches"):
+            first_batch = first_batch or time.perf_counter() - start
+            batches, samples = batches + 1, samples + size
+            if time.perf_counter() > start + first_batch + seconds:
+                break
+        first_rate = samples / (time.perf_counter() - start)
+        start, samples = time.perf_counter(), 0
+        while time.perf_counter() < start + seconds:
+            samples += sum(islice(loader.sizes(), batches))
+        return Timing(loader.path, first_batch, first_rate, samples / (time.perf_counter() - start), _stages(loader))
+    finally:
+        loader.close()
+
+
+def _stages(loader: Loader) -> dict[str, float]:
+    dataset = loader.dataset
+    spent: Counter[str] = Counter()
+
+    def timed(stage: str, work: Callable[..., T], *arguments: object) -> T:
+        start = time.perf_counter()
+        result = work(*arguments)
+        spent[stage] += time.perf_counter() - start
+        return result
+
+    indices = np.random.default_rng(0).permutation(len(dataset))[:_TRIAL_SAMPLES]
+    with random_states_kept():
+        for index, row in zip(indices, dataset.table.rows_at(indices).tolist(), strict=True):
+            request = Request(np.array([index]), np.array([index], np.uint64), dataset.bucket(index))
+            before = spent.total()
+            with suppress(Exception):  # a bad sample has been reported already
+                for reader in dataset.readers(request.bucket).values():
+                    if not isinstance(reader.column, Arrays):
+                        timed("decode", reader.open, row, index, timed("read", reader.column.read, row))
+            # Loading reads and decodes once more, and the rest of its time is the transform's.
+            spent["transform"] -= spent.total() - before
+            timed("transform", dataset.load, request, Workspace())
+    return {stage: max(0.0, seconds) / len(indices) * 1e6 for stage, seconds in spent.items()}

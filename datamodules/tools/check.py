@@ -1,0 +1,92 @@
+"""Reading all of a module's data to find what is wrong with it."""
+
+import io
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+from PIL import Image
+
+from datamodules.base import DataModule
+from datamodules.fields import IMAGE, LABEL, MASK
+from datamodules.images.decode import decode
+from datamodules.images.masks import MaskFormat
+from datamodules.images.picture import check_alignable
+from datamodules.preview import as_pil
+from datamodules.skipped import Failure
+from datamodules.tools.records import Record, each_record, splits_of, suffix_of
+from datamodules.tools.report import Copy, Problem, Report
+from datamodules.tools.similar import Signature, groups_of_copies, thumbnail
+
+_LEVELS = np.arange(256) / 255
+
+
+class _Seen(NamedTuple):
+    signature: Signature
+    classes: list[str]
+    histogram: npt.NDArray[np.int64]
+
+
+def check(module: DataModule) -> Report:
+    """Unreadable files, missing partners, duplicates, leaks between splits, conflicting labels, and statistics."""
+    module = module.with_options(on_error="skip")
+    module.skipped.quiet = True
+    splits = splits_of(module)
+    report = Report(incomplete=[Problem(id, message) for id, message in module.skipped.items()])
+    look = partial(_look, MaskFormat.of(module.mask_values, module.ignore_index))
+    good: list[tuple[Record, Signature, list[str]]] = []
+    histogram = np.zeros((3, 256), np.int64)
+    for split in splits:
+        report.samples[split] = 0
+        balance = Counter(dict.fromkeys(module.classes or (), 0))
+        for record, seen in each_record(module, split, look, "Checking"):
+            report.samples[split] += 1
+            if isinstance(seen, Failure):
+                report.unreadable.append(Problem(seen.id, seen.message))
+                continue
+            good.append((record, seen.signature, seen.classes))
+            balance.update(seen.classes)
+            histogram += seen.histogram if split == splits[0] else 0
+        report.class_counts |= {split: dict(balance)} if balance.total() else {}
+
+    if histogram.any():
+        mean = histogram @ _LEVELS / histogram.sum(axis=1)
+        variance = (histogram @ _LEVELS**2 / histogram.sum(axis=1) - mean**2).clip(min=0)
+        report.mean, report.std = mean.round(4).tolist(), np.sqrt(variance).round(4).tolist()
+    report.sizes = Counter(signature.size for _, signature, _ in good)
+    for group in groups_of_copies([each[1] for each in good], lambda index: _picture(good[index][0])) if good else ():
+        # Rows that name one file, as an image's captions do, are one copy.
+        copies = {(each.split, each.file_key, *names): (each, names) for each, _, names in map(good.__getitem__, group)}
+        if len(copies) > 1:
+            report.add_copies(
+                [Copy(each.id, each.split, names, partial(_picture, each)) for each, names in copies.values()]
+            )
+    return report
+
+
+def _look(mask_format: MaskFormat, record: Record) -> _Seen | Failure:
+    field = IMAGE
+    try:
+        images, values = record.read()
+        image = _decoded(images[IMAGE])
+        for field in images.keys() - {IMAGE}:
+            partner = mask_format.decode(images[field]) if field == MASK else decode(images[field])
+            check_alignable(partner.size, image.size[::-1], record.where())
+    except Exception as error:
+        return Failure.of(record.id, getattr(error, "filename", None) or record.where(field), error)
+    lossy = suffix_of(images[IMAGE]) not in ("png", "bmp", "ppm", "npy")
+    signature = Signature(xxhash.xxh3_128_intdigest(image.tobytes(), image.width), image.size, lossy, thumbnail(image))
+    return _Seen(signature, record.class_names(values.get(LABEL)), np.reshape(image.histogram(), (3, 256)))
+
+
+def _picture(record: Record) -> Image.Image:
+    return _decoded(record.read()[0][IMAGE])
+
+
+def _decoded(data: bytes) -> Image.Image:
+    if data.startswith(b"\x93NUMPY"):
+        return as_pil(np.load(io.BytesIO(data)))
+    return Image.fromarray(decode(data).pixels)

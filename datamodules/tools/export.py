@@ -1,0 +1,80 @@
+"""Writing a module's split out, as class folders or as manifests."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from datamodules.base import DataModule
+from datamodules.errors import OptionError
+from datamodules.fields import ID, IMAGE, LABEL, is_image_name
+from datamodules.files import PathLike
+from datamodules.tools.records import Record, each_record, new_folder, read_or_skip, splits_of, suffix_of
+
+Method = Literal["copy", "symlink", "hardlink", "manifest"]
+
+_PLACE = {"copy": shutil.copyfile, "symlink": os.symlink, "hardlink": os.link}
+
+
+def export_split(module: DataModule, destination: PathLike, method: Method = "copy") -> dict[str, int]:
+    """Write `<split>/<class>/…`, or with "manifest" `<split>.jsonl`, and return how many samples each split has."""
+    counts: Counter[str] = Counter()
+    with new_folder(destination, module) as folder:
+        for split in splits_of(module):
+            lines = []
+            for record, content in each_record(module, split, read_or_skip(module), "Writing"):
+                if content and method == "manifest":
+                    lines.append(json.dumps(_entry(record, *content, folder), ensure_ascii=False, default=str) + "\n")
+                elif content:
+                    _into_class_folder(record, *content, folder, method)
+                counts[split] += bool(content)
+            if lines:
+                (folder / f"{split}.jsonl").write_text("".join(lines), "utf-8")
+    return dict(counts)
+
+
+def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Images that have a file are named where they lie; the others get one beside the manifest."""
+    paths = {field: record.path(field) for field in images}
+    for field in (field for field, path in paths.items() if path is None):
+        target = _unused(folder / field / record.split, _parts(record.id), images[field])
+        target.write_bytes(images[field])
+        paths[field] = target.relative_to(folder).as_posix()
+    if record.table.classes is not None and LABEL in values:
+        names = record.class_names(values[LABEL])
+        values[LABEL] = names if isinstance(values[LABEL], list) else names[0]
+    return {ID: record.id, **paths, **values}
+
+
+def _into_class_folder(
+    record: Record, images: dict[str, bytes], values: dict[str, Any], folder: Path, method: str
+) -> None:
+    label = values.get(LABEL)
+    if list(images) != [IMAGE] or not (isinstance(label, int) or record.split == "predict"):
+        raise OptionError('Class folders hold one image and one class to a sample. Write a "manifest" instead.')
+    place, parts = folder / record.split, _parts(record.id)
+    if isinstance(label, int):
+        name = "_".join(_parts((record.class_names(label) or [str(label)])[0]))
+        place, parts = place / name, parts[parts.index(name) + 1 :] if name in parts[:-1] else parts
+    target = _unused(place, parts, images[IMAGE])
+    if source := record.path(IMAGE):
+        _PLACE[method](source, target)
+    else:
+        target.write_bytes(images[IMAGE])
+
+
+def _parts(name: str) -> list[str]:
+    """Parts of a path that can neither leave their folder nor be taken for hidden files."""
+    parts = (part for part in PurePosixPath(name.replace("\0", "")).parts if part.strip("/") not in ("", ".."))
+    return [f"_{part}" if part.startswith(".") else part for part in parts] or ["_"]
+
+
+def _unused(folder: Path, parts: list[str], data: bytes) -> Path:
+    first = folder.joinpath(*parts[:-1], parts[-1] if is_image_name(parts[-1]) else f"{parts[-1]}.{suffix_of(data)}")
+    first.parent.mkdir(parents=True, exist_ok=True)
+    path, number = first, 1
+    while os.path.lexists(path):
+        path, number = first.with_stem(f"{first.stem}-{number}"), number + 1
+    return path

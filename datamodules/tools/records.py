@@ -1,0 +1,194 @@
+"""Any module's samples as they are stored, before any transform."""
+
+import io
+import shutil
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from datamodules.base import DataModule
+from datamodules.errors import OptionError
+from datamodules.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, conventional
+from datamodules.files import PathLike, absolute
+from datamodules.images.decode import open_image
+from datamodules.loading.mixture import INDEX, PART, MixedSamples, as_fields
+from datamodules.machine import usable_cores
+from datamodules.modules.mixed import MixedDataModule
+from datamodules.preview import as_pil
+from datamodules.progress import track
+from datamodules.skipped import Failure
+from datamodules.splits import SPLITS
+from datamodules.storage import is_url
+from datamodules.table import Files, Table
+
+T = TypeVar("T")
+Content = tuple[dict[str, bytes], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One sample. Nothing is read until `read` is called."""
+
+    split: str
+    table: Table
+    index: int
+    prefix: str = ""  # of its id in a mixture
+
+    @property
+    def id(self) -> str:
+        return self.prefix + self.table.id(self.index)
+
+    def where(self, field: str = IMAGE) -> str:
+        column = self.table.images.get(field)
+        return f"sample {self.id}" if column is None else column.name(self._row)
+
+    def path(self, field: str) -> str | None:
+        """The image's own file, if it has one."""
+        column = self.table.images.get(field)
+        path = column.path(self._row) if isinstance(column, Files) else None
+        return None if path is None or is_url(path) else path
+
+    @property
+    def file_key(self) -> object:
+        """The same for rows that refer to one stored image."""
+        return self.path(IMAGE) or (self.prefix, self.where())
+
+    def values(self) -> dict[str, Any]:
+        """All but the images that we decode, as plain Python values where they are small."""
+        values: dict[str, Any] = {}
+        for name, column in self.table.columns.items():
+            if name != ID and name not in self.table.images:
+                (value,) = column.take(np.array([self._row]))
+                values |= _named(value) if name in (ITEM, FIELDS) else {name: value}
+        return {name: value if name in IMAGE_FIELDS else _plain(value) for name, value in values.items()}
+
+    def read(self) -> Content:
+        """The encoded images, and the other values. An array that is not a picture is encoded as NumPy's .npy."""
+        values = self.values()
+        made = {field: _encoded(values.pop(field)) for field in IMAGE_FIELDS if field in values}
+        return made | {field: column.read(self._row) for field, column in self.table.images.items()}, values
+
+    def class_names(self, label: Any) -> list[str]:
+        classes = self.table.classes
+        if classes is None or label is None:
+            return []
+        if isinstance(label, list):
+            return [name for name, flag in zip(classes, label, strict=False) if flag]
+        return [classes[label]] if isinstance(label, int) else []
+
+    @property
+    def _row(self) -> int:
+        return int(self.table.rows_at(np.array([self.index]))[0])
+
+
+def splits_of(module: DataModule) -> list[str]:
+    """Prediction counts only where it has data of its own."""
+    tables = module.tables
+    own = all(tables["predict"].columns[ID] is not tables[split].columns[ID] for split in SPLITS if split in tables)
+    return [split for split in SPLITS if split in tables] + ["predict"] * (
+        own and not isinstance(module, MixedDataModule)
+    )
+
+
+def records(module: DataModule, split: str, shuffle: bool = False) -> Iterator[Record]:
+    table = module.tables[split]
+    if stream := module.streams.get(split):
+        for place, item in enumerate(stream.items(0, 0)):
+            yield Record(split, replace(stream.table([item], [place]), classes=table.classes), 0)
+        return
+    mixture = module.dataset(split) if isinstance(module, MixedDataModule) else None
+    for index in (np.random.RandomState(0).permutation(len(table)) if shuffle else np.arange(len(table))).tolist():
+        if isinstance(mixture, MixedSamples):
+            part, within = (int(table.take(name, np.array([index]))[0]) for name in (PART, INDEX))
+            yield Record(split, mixture.parts[part].table, within, f"{part}/")
+        else:
+            yield Record(split, table, index)
+
+
+def each_record(
+    module: DataModule, split: str, work: Callable[[Record], T], title: str, shuffle: bool = False
+) -> Iterator[tuple[Record, T]]:
+    """Every record with what `work` makes of it, in order, on threads unless the user's own code makes the samples."""
+    table = module.tables[split]
+    threads = 2 * usable_cores() if table.images else 1
+    running: deque[tuple[Record, Future[T]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for record in track(records(module, split, shuffle), f"{title} {split}", len(table) or None, " samples"):
+            running.append((record, pool.submit(work, record)))
+            if len(running) > 4 * threads:
+                yield running[0][0], running.popleft()[1].result()
+        yield from ((record, future.result()) for record, future in running)
+
+
+def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
+    """Reads a record, and treats one that is bad as the module's `on_error` says."""
+
+    def read(record: Record) -> Content | None:
+        try:
+            images, values = record.read()
+            for data in images.values():
+                suffix_of(data)
+        except Exception as error:
+            module.skipped.add(Failure.of(record.id, record.where(), error))
+            return None
+        return images, values
+
+    return read
+
+
+@contextmanager
+def new_folder(destination: PathLike, module: DataModule) -> Iterator[Path]:
+    """A folder to fill, which becomes `destination` once it is complete. Nothing is ever overwritten."""
+    final = absolute(destination)
+    if final.exists() and (not final.is_dir() or any(final.iterdir())):
+        raise OptionError(f"{final} exists already. Name a new folder.")
+    for source in getattr(module, "modules", [module]):
+        root = getattr(source, "root", None)
+        if root is not None and final.resolve().is_relative_to(absolute(root).resolve()):
+            raise OptionError(f"{final} is inside the data, which is never changed. Name a folder outside {root}.")
+    partial = final.with_name(f".{final.name}.{uuid.uuid4().hex}.partial")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(final)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def suffix_of(data: bytes) -> str:
+    if data.startswith(b"\x93NUMPY"):
+        return "npy"
+    name = (open_image(data).format or "png").lower()
+    return "jpg" if name in ("jpeg", "mpo") else name
+
+
+def _named(item: Any) -> dict[str, Any]:
+    if isinstance(item, tuple | list):
+        return {**as_fields(item), **{str(at): value for at, value in enumerate(item) if at > 1}}
+    return {conventional(str(key)) or str(key): value for key, value in as_fields(item).items()}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
+
+
+def _encoded(image: Any) -> bytes:
+    out = io.BytesIO()
+    if isinstance(image, Image.Image):
+        (image.convert("RGB") if image.mode == "CMYK" else image).save(out, "PNG")
+    elif (array := np.asarray(image)).dtype == np.uint8 and (
+        array.ndim == 2 or ({1, 3} & {*array.shape[::2]} and array.ndim == 3)
+    ):
+        as_pil(array.copy()).save(out, "PNG")
+    else:
+        np.save(out, array, allow_pickle=False)
+    return out.getvalue()
