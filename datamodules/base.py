@@ -3,7 +3,7 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
@@ -190,7 +190,9 @@ class DataModule(Options, LightningDataModule):
         alone = {"rank": 0, "world_size": 1, "num_workers": 0, "drop_last": False, "cache": False, "cache_dir": None}
         twin = self.with_options(**alone, pin_memory=False, normalize_on_device=False, **options)
         twin._tables, twin._streams = dict(self.tables), dict(self.streams)
-        return next(iter(twin.dataloader(split)))
+        loader = twin.dataloader(split)
+        loader.announces = False
+        return next(iter(loader))
 
     def dataset(self, split: str) -> Samples:
         if split not in self.tables:

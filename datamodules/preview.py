@@ -122,7 +122,8 @@ def _grid(tiles: list[tuple[list[Image.Image], str]]) -> Image.Image:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    lines, rest = [], " ".join(text.split())[:400]
+    lines: list[str] = []
+    rest = " ".join(text.split())[:400]
     while rest and len(lines) < _MOST_LINES:
         end = next((end for end in range(len(rest), 1, -1) if _font().getlength(rest[:end] + "…") <= width), 1)
         if end < len(rest) and " " in rest[: end + 1]:

@@ -89,7 +89,7 @@ def _preview(arguments: Arguments) -> None:
 
 
 def _check(arguments: Arguments) -> None:
-    """Read everything, and report broken files, leaks, duplicates and statistics. Exits with 1 on the first two."""
+    """Read everything: broken files and leaks (exit code 1), duplicates, and statistics."""
     report = tools.check(_data(arguments))
     with replacing(absolute(arguments.output)) as partial:
         partial.write_text(tools.to_html(report), "utf-8", errors="replace")
@@ -127,7 +127,6 @@ def _cache(arguments: Arguments) -> None:
     folder = existing_folder(arguments.folder)
     entries = cache_folder.clear(folder) if arguments.clear else cache_folder.entries(folder)
     for entry in entries:
-        print(
-            f"{entry.size / 1e6:>10,.1f} MB  {time.strftime('%F %R', time.localtime(entry.last_used))}  {entry.contents}"
-        )
+        used = time.strftime("%F %R", time.localtime(entry.last_used))
+        print(f"{entry.size / 1e6:>10,.1f} MB  {used}  {entry.contents}")
     print(f"{folder}: {verb} {sum(entry.size for entry in entries) / 1e6:,.1f} MB of pixels")

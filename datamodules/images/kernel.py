@@ -70,7 +70,7 @@ def render(
                 _blend_rows(memory, start, pitch, row_weights, y, line, span)
                 _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
                 for column in padded:
-                    _pad(planes, stride, column, colours)
+                    _pad(planes, stride, int(column), colours)
             _round(planes)
             if mixed and channels == 3:
                 _mix(planes, stride, colours)

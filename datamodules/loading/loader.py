@@ -37,6 +37,7 @@ class Loader:
         self._name, self._plan, self._maker, self._cache, self._finish = name, plan, maker, cache, finish
         self._runner: tuple[Ranks, Samples, Runner] | None = None
         self._probed = False
+        self.announces = True
 
     @property
     def dataset(self) -> Samples:
@@ -105,7 +106,7 @@ class Loader:
                 job.pin_for,
             )
             self._runner = job.ranks, maker.samples, Runner(maker, staffing)
-            log.info("Loading %s: %s.", self._name, self.path)
+            log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self._name, self.path)
         return self._runner[1:]
 
     def _results(self, steps: Iterator[Step]) -> Iterator[tuple[Step, Result]]:

@@ -1,7 +1,7 @@
 """The loader's rate on the user's own data and machine, and where its time goes."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ def bench(module: DataModule, split: str = "train", seconds: float = 5.0) -> Tim
 
 def _stages(loader: Loader) -> dict[str, float]:
     dataset = loader.dataset
-    spent: Counter[str] = Counter()
+    spent: defaultdict[str, float] = defaultdict(float)
 
     def timed(stage: str, work: Callable[..., T], *arguments: object) -> T:
         start = time.perf_counter()
@@ -86,12 +86,12 @@ def _stages(loader: Loader) -> dict[str, float]:
     with random_states_kept():
         for index, row in zip(indices, dataset.table.rows_at(indices).tolist(), strict=True):
             request = Request(np.array([index]), np.array([index], np.uint64), dataset.bucket(index))
-            before = spent.total()
+            before = sum(spent.values())
             with suppress(Exception):  # a bad sample has been reported already
                 for reader in dataset.readers(request.bucket).values():
                     if not isinstance(reader.column, Arrays):
                         timed("decode", reader.open, row, index, timed("read", reader.column.read, row))
             # Loading reads and decodes once more, and the rest of its time is the transform's.
-            spent["transform"] -= spent.total() - before
+            spent["transform"] -= sum(spent.values()) - before
             timed("transform", dataset.load, request, Workspace())
     return {stage: max(0.0, seconds) / len(indices) * 1e6 for stage, seconds in spent.items()}

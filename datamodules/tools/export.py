@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from datamodules.tools.records import Record, each_record, new_folder, read_or_s
 
 Method = Literal["copy", "symlink", "hardlink", "manifest"]
 
-_PLACE = {"copy": shutil.copyfile, "symlink": os.symlink, "hardlink": os.link}
+_PLACE: dict[str, Callable[[str, Path], object]] = {"copy": shutil.copyfile, "symlink": os.symlink, "hardlink": os.link}
 
 
 def export_split(module: DataModule, destination: PathLike, method: Method = "copy") -> dict[str, int]:

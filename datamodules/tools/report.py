@@ -100,7 +100,8 @@ class Report:
         for split, counts in self.class_counts.items():
             rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
             lines.append(
-                f"Classes in {split}: {len(counts)}, from {counts[rarest]:,} ({rarest}) to {counts[commonest]:,} ({commonest})"
+                f"Classes in {split}: {len(counts)}, "
+                f"from {counts[rarest]:,} samples ({rarest}) to {counts[commonest]:,} ({commonest})"
             )
         lines += [
             f"{name.title()}: {least} to {most}, median {median}"

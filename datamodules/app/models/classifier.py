@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torchvision
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MeanAbsoluteError
 from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy
@@ -72,11 +72,9 @@ class Classifier(ReferenceModel):
         return {"class": [names[index] for index in indices.tolist()], "confidence": confidence.round(decimals=4)}
 
 
-def _backbone(name: str, num_classes: int, pretrained: bool) -> nn.Module:
-    net: nn.Module
+def _backbone(name: str, num_classes: int, pretrained: bool) -> Any:
     if name.startswith("timm/"):
-        net = require("timm", name).create_model(name.removeprefix("timm/"), pretrained, num_classes=num_classes)
-        return net
+        return require("timm", name).create_model(name.removeprefix("timm/"), pretrained, num_classes=num_classes)
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
         raise OptionError(f"Torchvision has no classifier {name!r}. {suggest(name, known)}")

@@ -1,0 +1,1 @@
+"""Times datamodules beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,133 @@
+"""The benchmarks' inputs, made once from public sample sets, in a scratch folder."""
+
+import gzip
+import io
+import json
+import shutil
+import tarfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import wraps
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def made_once(make: Callable[["Inputs", Path], None]) -> property:
+    @wraps(make)
+    def folder(inputs: "Inputs") -> Path:
+        path = inputs.scratch / make.__name__
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            make(inputs, partial)
+            partial.rename(path)
+        return path
+
+    return property(folder)
+
+
+def _copies(files: list[Path], count: int, name: Callable[[int], Path]) -> None:
+    for number, file in enumerate(islice(cycle(files), count)):
+        name(number).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, name(number))
+
+
+def labelled(folder: Path) -> list[tuple[Path, int]]:
+    return [(file, int(file.parent.name)) for file in sorted(folder.glob("*/*.*"))]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    samples: Path
+    scratch: Path
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def _files(self, pattern: str) -> list[Path]:
+        return sorted(self.samples.glob(pattern))
+
+    @made_once
+    def imagenet(self, out: Path) -> None:
+        _copies(self._files("imagenet-sample/*.JPEG"), 2000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+
+    @made_once
+    def coco(self, out: Path) -> None:
+        _copies(self._files("coco-captions/val2017/*.jpg"), 1000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+
+    @made_once
+    def small_jpegs(self, out: Path) -> None:
+        _copies(self._files("cifar10-jpg/*/*/*.jpg"), 20_000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+
+    @made_once
+    def small_arrays(self, out: Path) -> None:
+        pixels = np.stack([np.asarray(Image.open(file)) for file in self._files("cifar10-jpg/*/*/*.jpg")])
+        np.save(out / "images.npy", np.resize(pixels, (50_000, 32, 32, 3)))
+
+    @made_once
+    def photos(self, out: Path) -> None:
+        """Mosaics of real photographs at their own scale: an enlarged one would be far too easy to decode."""
+        tiles = cycle(Image.open(file).convert("RGB") for file in self._files("exif-orientation/*_1.jpg"))
+        for number in range(48):
+            photo = Image.new("RGB", (4000, 3000))
+            for top in range(-number * 20, 3000, 1200):
+                for left in range(-number * 20, 4000, 1200):
+                    photo.paste(next(tiles), (left, top))
+            (out / str(number % 2)).mkdir(exist_ok=True)
+            photo.save(out / str(number % 2) / f"{number}.jpg", quality=92)
+
+    @made_once
+    def photo_pngs(self, out: Path) -> None:
+        for number, file in enumerate(self._files("imagenet-sample/*.JPEG")):
+            (out / str(number % 2)).mkdir(exist_ok=True)
+            Image.open(file).convert("RGB").save(out / str(number % 2) / f"{number}.png")
+
+    @made_once
+    def controlnet(self, out: Path) -> None:
+        _copies(self._files("fill50k/target/*"), 400, lambda n: out / "images" / f"{n}.png")
+        _copies(self._files("fill50k/source/*"), 400, lambda n: out / "conditioning_images" / f"{n}.png")
+        (out / "prompts").mkdir()
+        for number in range(400):
+            (out / "prompts" / f"{number}.txt").write_text(f"circle number {number}")
+
+    @made_once
+    def segmentation(self, out: Path) -> None:
+        _copies(self._files("voc-labelme/JPEGImages/*"), 900, lambda n: out / "images" / f"{n}.jpg")
+        _copies(self._files("voc-labelme/SegmentationClass/*"), 900, lambda n: out / "masks" / f"{n}.png")
+
+    @made_once
+    def manifests(self, out: Path) -> None:
+        rows = [{"image": str(file), "label": label} for file, label in labelled(self.imagenet)]
+        (out / "labels.csv").write_text("image,label\n" + "".join(f"{row['image']},{row['label']}\n" for row in rows))
+        prompts = [{"image": row["image"], "prompt": f"a photo of class {row['label']}"} for row in rows[:600]]
+        (out / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))
+
+    @made_once
+    def shards(self, out: Path) -> None:
+        samples = labelled(self.imagenet) * 2
+        for shard in range(8):
+            with tarfile.open(out / f"{shard}.tar", "w") as archive:
+                for number, (file, label) in enumerate(samples[shard::8]):
+                    for suffix, data in (("jpg", file.read_bytes()), ("cls", b"%d" % label)):
+                        info = tarfile.TarInfo(f"{number:05}.{suffix}")
+                        info.size = len(data)
+                        archive.addfile(info, io.BytesIO(data))
+
+    @made_once
+    def huggingface(self, out: Path) -> None:
+        import datasets
+
+        files, labels = zip(*labelled(self.imagenet), strict=True)
+        columns = {"image": [{"bytes": file.read_bytes(), "path": None} for file in files], "label": labels}
+        datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image()).save_to_disk(str(out))
+
+    @made_once
+    def mnist(self, out: Path) -> None:
+        """The test images stand in for the training ones too."""
+        (raw := out / "MNIST" / "raw").mkdir(parents=True)
+        for file in self._files("mnist/t10k*"):
+            for prefix in ("t10k", "train"):
+                (raw / file.stem.replace("t10k", prefix)).write_bytes(gzip.decompress(file.read_bytes()))

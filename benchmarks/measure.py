@@ -1,0 +1,58 @@
+"""Timing one loader, in a process of its own."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+_pending: list[Callable[[], Any]] = []
+
+
+class Measure(NamedTuple):
+    first_batch: float  # seconds
+    first_epoch: float  # samples a second
+    rate: float  # samples a second, in later epochs
+    memory: float  # MB
+
+
+def isolated(work: Callable[[], T]) -> T:
+    """Run in a fork, so that no contender inherits another's threads, caches or heap."""
+    _pending[:] = [work]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_run_pending).result()
+
+
+def _run_pending() -> Any:
+    return _pending[0]()
+
+
+def measure(make: Callable[[], Iterable[Any]], seconds: float) -> Measure:
+    before = memory()
+    loader = make()
+    start = time.perf_counter()
+    sizes = (_size(batch) for batch in loader)
+    samples = next(sizes)
+    first_batch = time.perf_counter() - start
+    first_epoch = (samples + sum(sizes)) / (time.perf_counter() - start)
+    start, samples = time.perf_counter(), 0
+    while time.perf_counter() < start + seconds:
+        samples += sum(map(_size, loader))
+    rate = samples / (time.perf_counter() - start)
+    # Reading the memory takes time, so it gets a pass of its own.
+    peak = max(memory() for number, _ in enumerate(loader) if number.bit_count() == 1 and number < 64)
+    return Measure(first_batch, first_epoch, rate, peak - before)
+
+
+def memory() -> float:
+    """MB in this process and its children, with each shared page counted once."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(each.memory_full_info().pss for each in processes) / 1e6
+
+
+def _size(batch: Any) -> int:
+    return len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0])

@@ -1,0 +1,8 @@
+defaults:
+  - default
+  - _self_
+
+early_stopping:
+  _target_: lightning.pytorch.callbacks.EarlyStopping
+  monitor: val/loss
+  patience: 3

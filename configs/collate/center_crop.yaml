@@ -1,0 +1,3 @@
+# @package data.collate_fn
+_target_: datamodules.collate.CenterCrop
+size: null

@@ -1,0 +1,2 @@
+# @package data.collate_fn
+_target_: datamodules.collate.Collate

@@ -1,0 +1,4 @@
+# @package data.collate_fn
+_target_: datamodules.collate.Mix
+mixup_alpha: 0.2
+cutmix_alpha: 1.0

@@ -1,0 +1,6 @@
+defaults:
+  - torchvision
+  - _self_
+
+name: FashionMNIST
+batch_size: 128

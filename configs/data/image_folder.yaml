@@ -1,0 +1,10 @@
+# root/<class>/..., root/{train,val,test}/<class>/..., or a flat folder for prediction.
+defaults:
+  - common/options@_here_
+  - _self_
+
+_target_: datamodules.ImageFolderDataModule
+root: ???
+loader: null
+extensions: null
+is_valid_file: null

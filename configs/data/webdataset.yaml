@@ -1,0 +1,12 @@
+# Tar shards. Quote a brace pattern twice: "data.train='shards/{000..099}.tar'".
+defaults:
+  - common/options@_here_
+  - _self_
+
+_target_: datamodules.WebDatasetDataModule
+train: null
+val: null
+test: null
+predict: null
+columns: null
+storage_options: null

@@ -1,0 +1,8 @@
+# @package _global_
+# Fine-tune a pretrained ResNet-18 on a folder: experiment=finetune data.root=photos
+defaults:
+  - override /data: image_folder
+  - override /model: timm
+
+trainer:
+  max_epochs: 5

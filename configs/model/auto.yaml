@@ -1,0 +1,3 @@
+# The checkpoint's model, or else the small reference model that suits the data.
+_target_: null
+lr: null

@@ -1,0 +1,3 @@
+_target_: datamodules.app.models.Classifier
+backbone: cnn
+lr: 0.003

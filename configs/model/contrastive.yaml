@@ -1,0 +1,2 @@
+_target_: datamodules.app.models.Contrastive
+lr: 0.003

@@ -1,0 +1,2 @@
+_target_: datamodules.app.models.ImageToImage
+lr: 0.003

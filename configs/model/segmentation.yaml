@@ -1,0 +1,2 @@
+_target_: datamodules.app.models.Segmenter
+lr: 0.003

@@ -1,0 +1,4 @@
+_target_: datamodules.app.models.Classifier
+backbone: resnet18
+pretrained: false
+lr: 0.001

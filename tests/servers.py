@@ -1,0 +1,104 @@
+"""Real servers on loopback: plain HTTP that can be slow or drop connections, and S3."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+
+class _Files(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        server = self.server
+        time.sleep(server.delay)
+        path = server.root / unquote(urlparse(self.path).path).lstrip("/")
+        if not path.is_file():
+            self.send_error(404)
+            return
+        data = path.read_bytes()
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            data = data[int(asked[1]) : int(asked[2]) + 1 if asked[2] else None]
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("ETag", str(path.stat().st_mtime_ns))
+        self.end_headers()
+        if self.command == "GET":
+            with server.counting:
+                server.requests += 1
+                server.sent += len(data)
+                drop = server.drop_every and server.requests % server.drop_every == 0
+            self.wfile.write(data[: len(data) // 2] if drop else data)
+            self.close_connection = drop
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def http_server(root, delay=0.0, drop_every=0):
+    """Serves a folder, with ranges. It counts `requests` and bytes `sent`, and cuts off every so many answers."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
+        vars(server).update(root=root, delay=delay, drop_every=drop_every, requests=0, sent=0)
+        server.counting, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def s3_options(endpoint):
+    return {
+        "endpoint_url": endpoint,
+        "key": "dummy-key",
+        "secret": "dummy-secret",
+        "client_kwargs": {"region_name": "us-east-1"},
+    }
+
+
+@contextmanager
+def listening(command, port):
+    """Runs a server's process for as long as the block."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            for _ in range(1200):
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield
+        finally:
+            process.kill()
+
+
+def upload(folder, endpoint):
+    """Copies a folder's files into the bucket "data"."""
+    import s3fs
+
+    store = s3fs.S3FileSystem(**s3_options(endpoint), skip_instance_cache=True)
+    store.makedirs("data", exist_ok=True)
+    for file in folder.iterdir():
+        store.put_file(str(file), f"data/{file.name}")
+
+
+@contextmanager
+def s3_server(folder):
+    """Moto's server, holding the folder's files. Gives the storage options for it."""
+    port = free_port()
+    with listening([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port):
+        upload(folder, f"http://127.0.0.1:{port}")
+        yield s3_options(f"http://127.0.0.1:{port}")
