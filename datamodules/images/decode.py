@@ -7,9 +7,10 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from datamodules.errors import DataError
+from datamodules.images import png
 from datamodules.images.jpeg import Jpeg
 from datamodules.images.orientation import exif_orientation, upright, upright_size
-from datamodules.images.picture import Picture, Pixels, Size
+from datamodules.images.picture import Picture, Pixels, Size, as_image
 
 MAX_JPEG_PIXELS = 300_000_000  # other formats have Pillow's limit, 179 million unless the user raised it
 
@@ -36,6 +37,8 @@ def decode(data: bytes, reduction: Reduction | None = None, rows_needed: RowsNee
             return Picture(upright(jpeg.decode(factor, rows), jpeg.orientation), size, factor, size)
         except ValueError:
             pass  # Pillow reads rare kinds of subsampling, and words the error for the rest.
+    if (pixels := png.decode_png(data, (png.RGB, png.RGBA, png.GREY))) is not None:
+        return Picture.of(pixels if pixels.shape[2] == 3 else to_rgb(as_image(pixels)))
     image = open_image(data)
     return Picture.of(upright(to_rgb(image), orientation_of(image)))
 

@@ -11,7 +11,7 @@ from numba import njit
 from datamodules.hashing import Hashes
 from datamodules.images.filters import Weights, taps
 from datamodules.images.geometry import FILL, Indices, Steps, plan
-from datamodules.images.lanes import LANES, PIXELS, load, load_pixels, multiply_add, repeat, store, store_planes
+from datamodules.images.lanes import LANES, PIXELS, load, load_pixels, load_run, load_run_backwards, multiply_add, repeat, store, store_planes
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
@@ -38,7 +38,7 @@ def render(
     height, width = (out.shape[1], out.shape[2]) if interleaved else (out.shape[2], out.shape[3])
     depth = out.shape[3] if interleaved else out.shape[1]
     stride = -(-width // PIXELS) * PIXELS
-    planes = np.empty(3 * stride, np.float32)
+    planes = np.zeros(3 * stride, np.float32)
     flat = out.reshape(-1)
     mixed = colours[MIX, 0] != 0
     for index in range(len(layouts)):
@@ -59,19 +59,25 @@ def render(
 
         span = (right - left) * channels
         line = np.zeros(span + LANES, np.float32)
-        starts, spread = _spread(lefts, column_weights, left, channels, stride)
+        # One pixel for each needs no blending, and most of a row is usually one run, forwards or backwards.
+        copies = row_weights.shape[1] == 1 and column_weights.shape[1] == 1
+        run = _middle_run(lefts) if copies and channels == 3 else (0, 0, 1)
+        starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
         padded = np.nonzero(columns.picks == FILL)[0]
         for y in range(height):
             if rows.picks[y] == FILL:
                 for x in range(width):
                     _pad(planes, stride, x, colours)
             else:
-                start = layout[OFFSET] + tops[y] * pitch + left * channels
-                _blend_rows(memory, start, pitch, row_weights, y, line, span)
-                _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
+                start = layout[OFFSET] + tops[y] * pitch
+                if copies:
+                    _copy_row(memory, start, lefts, run, channels, planes, stride)
+                else:
+                    _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
+                    _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
+                    _round(planes)
                 for column in padded:
                     _pad(planes, stride, int(column), colours)
-            _round(planes)
             if mixed and channels == 3:
                 _mix(planes, stride, colours)
             apart = stride if channels == 3 and not mixed else 0
@@ -83,7 +89,7 @@ def render(
                     _store(planes, channel * apart, colours, channel, flat, at + (channel * height + y) * width, width)
 
 
-@njit(nogil=True, cache=True)
+@njit(cache=True)  # too brief to be worth passing the GIL around
 def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[int, int, int]:
     """The height and width of the result, and how many stored rows, from the top, it takes to make it."""
     rows, columns = plan(steps, height, width, seed)
@@ -162,6 +168,37 @@ def _round(planes: Floats) -> None:
 
 
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
+
+
+@njit(nogil=True, cache=True)
+def _middle_run(lefts: Indices) -> tuple[int, int, int]:
+    """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
+    start = end = len(lefts) // 2
+    direction = -1 if start and lefts[start] < lefts[start - 1] else 1
+    while start and lefts[start - 1] == lefts[start] - direction:
+        start -= 1
+    while end + 1 < len(lefts) and lefts[end + 1] == lefts[end] + direction:
+        end += 1
+    return start, end + 1, direction
+
+
+@njit(inline="always")
+def _copy_row(
+    memory: Bytes, start: int, lefts: Indices, run: tuple[int, int, int], channels: int, planes: Floats, stride: int
+) -> None:
+    first, end, direction = run
+    if end - first < PIXELS:
+        first = end = 0
+    for block in range(first, end, PIXELS):
+        x = min(block, end - PIXELS)
+        if direction > 0:
+            store_planes(planes, x, stride, load_run(memory, start + 3 * lefts[x]))
+        else:
+            store_planes(planes, x, stride, load_run_backwards(memory, start + 3 * lefts[x + PIXELS - 1]))
+    for outside in range(len(lefts) - (end - first)):
+        x = outside if outside < first else outside + end - first
+        for channel in range(channels):
+            planes[np.uint64(channel * stride + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]
 
 
 @njit(inline="always")

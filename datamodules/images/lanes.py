@@ -92,6 +92,23 @@ def load_pixels(_: Any, line: Any, starts: Any, index: Any, shift: Any) -> Any:
     return _lanes(line, starts, types.intp, types.intp), emit
 
 
+def _run_loader(order: range) -> Any:
+    """An intrinsic that loads eight neighbouring RGB pixels of bytes, in this order."""
+
+    def load_run(_: Any, array: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            run = _load(context, builder, array, args[0], args[1], 3 * PIXELS)
+            picks = [3 * pixel + lane % 3 for pixel in order for lane in range(4)]
+            return builder.uitofp(_shuffle(builder, run, run, picks), _VECTOR)
+
+        return _lanes(array, types.intp), emit
+
+    return intrinsic(load_run)
+
+
+load_run, load_run_backwards = _run_loader(range(PIXELS)), _run_loader(range(PIXELS)[::-1])
+
+
 @intrinsic
 def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
     """`left * right + total`, lane by lane."""

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from PIL import ImageColor
 
 from datamodules.errors import DataError, OptionError
+from datamodules.images import png
 from datamodules.images.decode import open_image, orientation_of
 from datamodules.images.orientation import upright
 from datamodules.images.picture import Picture, Pixels
@@ -40,6 +41,8 @@ class MaskFormat:
         return cls(tuple(sorted(ids)), colours, ignore_index, wide=ignore_index > 255)
 
     def decode(self, data: bytes) -> Picture:
+        if not self.colours and (plain := png.decode_png(data, (png.GREY, png.PALETTE))) is not None:
+            return Picture.of(pack(self._look_up(plain[..., 0], lossy=False) if self.ids else plain[..., 0], self.wide))
         image = open_image(data)
         if self.colours or len(image.getbands()) > 1:
             rgb = np.asarray(image.convert("RGB"))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from PIL import Image
 
 from datamodules.errors import DataError
 
@@ -27,6 +28,11 @@ class Picture(NamedTuple):
     def layout(self, offset: int = 0) -> tuple[int, ...]:
         """This picture's row in the kernel's `layouts`, followed by its original size."""
         return offset, *self.pixels.shape, *self.size, self.reduction, *self.original
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    # Pillow would share one-channel memory, which may be the cache's, with code that draws on the image.
+    return Image.fromarray(pixels[..., 0].copy() if pixels.shape[2] == 1 else pixels)
 
 
 def check_alignable(size: Size, wanted: Size, partner: str) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from datamodules.hashing import digest
 from datamodules.images.passes import Form, Output, Pass, Step
-from datamodules.images.picture import Picture, Size
+from datamodules.images.picture import Picture, Size, as_image
 from datamodules.images.recognise import Transform, conversion, flatten, geometry, known_name
 
 _CHANGE_THE_TYPE = ("ToTensor", "ToDtype", "ConvertImageDtype", "ToPILImage")
@@ -149,8 +149,7 @@ def finish(picture: Picture, passes: Sequence[Pass], seed: int) -> Any:
         picture = each(picture, seed)
     last = passes[-1]
     if last.output.form is Form.PIL:
-        pixels = (picture if last == Pass() else last(picture, seed)).pixels
-        return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0].copy())
+        return as_image((picture if last == Pass() else last(picture, seed)).pixels)
     shape = 1, last.output.depth(picture.pixels.shape[2]), *last.size_after(picture.size)
     out = torch.empty(shape, dtype=last.output.dtype)
     last.render_one(picture, seed, out.numpy())

@@ -169,8 +169,7 @@ class Arrays(ImageColumn):
     def read(self, row: int, limit: int | None = None) -> bytes:
         """As a PNG, for the tools that want a file."""
         out = io.BytesIO()
-        pixels = self.pixels[row]
-        Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).save(out, "PNG")
+        Image.fromarray(self.pixels[row] if self.pixels.shape[3] == 3 else self.pixels[row, ..., 0]).save(out, "PNG")
         return out.getvalue()
 
     def name(self, row: int) -> str:
