@@ -9,16 +9,18 @@ from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.parsing import collect_init_args, save_hyperparameters
 from omegaconf import OmegaConf
 from PIL import Image
 
-from datamodules import assembly, labels
+from datamodules import assembly
+from datamodules.catalogue import Catalogue
 from datamodules.collate import Collate
-from datamodules.errors import DataError, OptionError, ResumeError, some, suggest
+from datamodules.errors import DataError, OptionError, some, suggest
 from datamodules.fields import LABEL
-from datamodules.fingerprint import Fingerprint, fingerprint
 from datamodules.images.cache import PixelCache
 from datamodules.images.passes import Form
+from datamodules.images.recipe import Recipe, parse
 from datamodules.images.usual import Usual
 from datamodules.loading.batches import BatchMaker
 from datamodules.loading.cursor import Cursor, is_our_state, state_in_checkpoint
@@ -32,10 +34,8 @@ from datamodules.loading.stream import StreamPlan
 from datamodules.options import Options, height_and_width
 from datamodules.preview import draw_batch
 from datamodules.sampling.order import Order
-from datamodules.seeding import random_states_kept
 from datamodules.skipped import Skipped
 from datamodules.splits import SPLITS
-from datamodules.splits import split as take_splits
 from datamodules.table import Stream, Table
 
 AnyLoader = TypeVar("AnyLoader", bound=Loader)
@@ -75,32 +75,17 @@ class DataModule(Options, LightningDataModule):
         self._start_job()
         self._forget()
 
-    def with_options(self, **options: Any) -> Self:
-        """A copy with other values for some options, which reads the data anew."""
-        twin = copy.copy(self)
-        vars(twin).update(options, trainer=None)
-        twin.check_options()
-        twin._start_job()
-        return twin
-
-    def _start_job(self) -> None:
-        self._job = Job(self, partial(getattr, self, "trainer"))
-        self._cursor = Cursor()
-
     def _forget(self) -> None:
-        self._tables: dict[str, Table] = {}
-        self._streams: dict[str, Stream] = {}
+        self._catalogue: Catalogue | None = None
         self._datasets: dict[str, tuple[tuple[Any, ...], Samples | None]] = {}
-        self._fingerprint: Fingerprint = {}
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data. Every stage gets all the splits, so later calls have nothing to do."""
-        if not self._tables:
+        if self._catalogue is None:
             self.check_options()
-            self._adopt(self._split_tables())
-            self._check_target_transform()
-        self._job.agree(self._fingerprint, again=self._job.trainer is not None)
+            self._adopt(self._read_catalogue())
+        self._job.agree(self._ready().fingerprint, again=self._job.trainer is not None)
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in self._loaders:
@@ -112,7 +97,7 @@ class DataModule(Options, LightningDataModule):
 
     def train_dataloader(self) -> TrainLoader:
         parts = self._loader_parts("train")
-        return self._tracked(TrainLoader(self._cursor, self._fingerprint, *parts))
+        return self._tracked(TrainLoader(self._cursor, self._ready().fingerprint, *parts))
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """An empty list, which turns validation off, if there is no such split."""
@@ -132,15 +117,12 @@ class DataModule(Options, LightningDataModule):
     @property
     def tables(self) -> Mapping[str, Table]:
         """The samples of each split. A stream's table has its columns, but no rows."""
-        if not self._tables:
-            self.prepare_data()
-            self.setup()
-        return self._tables
+        return self._ready().tables
 
     @property
     def streams(self) -> Mapping[str, Stream]:
         """The splits whose length is unknown."""
-        return self._streams if self.tables else {}
+        return self._ready().streams
 
     @property
     def train_dataset(self) -> Samples | None:
@@ -160,7 +142,8 @@ class DataModule(Options, LightningDataModule):
 
     @property
     def num_classes(self) -> int | None:
-        return len(self.classes) if self.tables and self.classes is not None else None
+        classes = self._ready().classes
+        return None if classes is None else len(classes)
 
     @property
     def skipped(self) -> Skipped:
@@ -168,7 +151,7 @@ class DataModule(Options, LightningDataModule):
         return self._job.skipped
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict(self._fingerprint, None if self.classes is None else list(self.classes))
+        return self._cursor.state_dict(self._ready().fingerprint, self._ready().classes)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the checkpoint's class map, and unless the Trainer is only evaluating, its place in the data."""
@@ -177,6 +160,23 @@ class DataModule(Options, LightningDataModule):
         self._use_classes(state_dict["classes"])
         if self._job.trainer is None or self._job.trainer.state.fn == "fit":
             self._cursor.load_state_dict(state_dict)
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy with other values for some options, which reads the data anew."""
+        twin = copy.copy(self)
+        vars(twin).update(options, trainer=None, _given_classes=options.get("classes", self._given_classes))
+        twin.check_options()
+        twin._start_job()
+        return twin
+
+    def save_hyperparameters(self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True) -> None:
+        """For a subclass's own `__init__`. Lightning would save a dataclass's fields, transforms and all, instead."""
+        frame = frame or inspect.stack(0)[1].frame
+        given = {
+            name: each for level in collect_init_args(frame, [], classes=(DataModule,)) for name, each in level.items()
+        }
+        self._log_hyperparams = logger
+        save_hyperparameters(self, *args, ignore=ignore, frame=frame, given_hparams=given or None)
 
     def preview(self, split: str = "train", count: int = 16) -> Image.Image:
         """A PIL image of a batch as the model gets it, with its labels, captions and masks."""
@@ -189,7 +189,7 @@ class DataModule(Options, LightningDataModule):
         """A batch to look at, made in the caller with no cache, ranks or device, and under other loading options."""
         alone = {"rank": 0, "world_size": 1, "num_workers": 0, "drop_last": False, "cache": False, "cache_dir": None}
         twin = self.with_options(**alone, pin_memory=False, normalize_on_device=False, **options)
-        twin._tables, twin._streams = dict(self.tables), dict(self.streams)
+        twin._catalogue = self._ready()
         loader = twin.dataloader(split)
         loader.announces = False
         return next(iter(loader))
@@ -202,23 +202,23 @@ class DataModule(Options, LightningDataModule):
         settings = self.train_transform, self.eval_transform, self.image_size, self.sample_transform, self.as_tuple
         made_with, dataset = self._datasets.get(split, ((), None))
         if dataset is None or any(then is not now for then, now in zip(made_with, settings, strict=True)):
-            dataset = self._samples(split, self._tables[split])
+            dataset = self._samples(split, self.tables[split])
             self._datasets[split] = settings, dataset
         return dataset
 
     def _samples(self, split: str, table: Table) -> Samples:
         shaping = assembly.shaping(self, table, split, None if split == "predict" else self.usual_tuple)
-        return assembly.samples(self, table, shaping, *self._transform(split, table), Form.PIL)
+        return assembly.samples(self, table, shaping, self._transform(split, table), self._usual_size(table), Form.PIL)
 
-    def _transform(self, split: str, table: Table) -> tuple[Any, tuple[int, int]]:
-        """The split's transform, and the size of the usual recipe."""
+    def _transform(self, split: str, table: Table) -> Any:
         training = split == "train"
         own, other = (self.train_transform, self.eval_transform)[:: 1 if training else -1]
-        size = height_and_width(self.image_size)
-        if (usual := self.usual(table)) is None:
-            return own, size or Usual().size
-        usual = (usual if other is None else usual.matching(other)).sized(size)
-        return usual.transform(training, geometry=not self.buckets) if own is None else own, usual.size
+        if own is not None or (usual := self.usual(table)) is None:
+            return own
+        return usual.transform(training, height_and_width(self.image_size), other, geometry=not self.buckets)
+
+    def _usual_size(self, table: Table) -> tuple[int, int]:
+        return height_and_width(self.image_size) or (self.usual(table) or Usual()).size
 
     def _collate(self, split: str) -> Any:
         collate = Collate() if self.collate_fn is None else self.collate_fn
@@ -240,8 +240,8 @@ class DataModule(Options, LightningDataModule):
             )
         batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
         plan: Plan
-        if split in self._streams:
-            plan = StreamPlan(self._job, batch_size, training, self._streams[split])
+        if split in self.streams:
+            plan = StreamPlan(self._job, batch_size, training, self.streams[split])
         else:
             plan = TablePlan(self._job, batch_size, training, dataset, self._order(split, dataset))
         finish = None
@@ -259,73 +259,59 @@ class DataModule(Options, LightningDataModule):
         first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
         images = sum(len(column) or 1 << 20 for column in columns.values())
         # Another size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
-        sizes = {self._transform(split, table)[1] for split, table in self.tables.items()}
-        return self._job.cache(f"{type(self).__name__} from {first}, at {sorted(sizes)}", images)
+        given = [Recipe.of(parse(each)).fixed_size for each in (self.train_transform, self.eval_transform)]
+        sizes = [size for size in (height_and_width(self.image_size), *given) if size]
+        return self._job.cache(f"{type(self).__name__} from {first}, at {sizes or 'the usual size'}", images)
 
     def _image_tables(self) -> list[Table]:
         return list(self.tables.values())
 
-    def _split_tables(self) -> dict[str, Table]:
-        found = self.read()
-        self._streams = {split: each for split, each in found.items() if isinstance(each, Stream)}
-        tables = {split: each.template if isinstance(each, Stream) else each for split, each in found.items()}
-        if empty := [split for split, table in tables.items() if not len(table) and split not in self._streams]:
-            raise DataError(f"The {empty[0]} data has no samples.")
-        if not tables:
-            raise OptionError(f"{type(self).__name__} was given no data: set train, val, test or predict.")
-        own = labels.encode(tables, self._given_classes, self.label_type, self.skipped)
-        tables = take_splits(own, self)
-        if "predict" not in tables:
-            split = next(
-                name for name in ("test", "val", "train") if name in own or (name == "test" and name in tables)
-            )
-            tables["predict"] = own[split] if split in own else tables[split]
-            self._streams |= {"predict": self._streams[split]} if split in self._streams else {}
-        return tables
+    def _read_catalogue(self) -> Catalogue:
+        return Catalogue.of(self.read(), self, self._given_classes, self.skipped)
+
+    def _adopt(self, catalogue: Catalogue) -> None:
+        self._catalogue, self._datasets = catalogue.under(self._trained_classes), {}
+        self.classes = self._catalogue.classes
 
     def _use_classes(self, classes: Sequence[str] | None) -> None:
         self._trained_classes = None if classes is None else list(classes)
-        if self._tables and self._trained_classes not in (None, self.classes):
-            self._adopt(self._tables)
+        if self._catalogue and self._trained_classes not in (None, self.classes):
+            self._adopt(self._catalogue)
 
-    def _adopt(self, tables: Mapping[str, Table]) -> None:
-        if self._trained_classes is not None:
-            try:
-                tables = {split: labels.renumber(table, self._trained_classes) for split, table in tables.items()}
-            except OptionError as error:
-                raise ResumeError(f"The checkpoint was trained on other classes. {error}") from None
-        self._tables, self._datasets = dict(tables), {}
-        classes = next(iter(tables.values())).classes
-        self.classes = None if classes is None else list(classes)
-        self._fingerprint = fingerprint(tables)
-
-    def _check_target_transform(self) -> None:
-        labelled = any(table.class_indices is not None for table in self._tables.values())
-        if self.target_transform and labelled and self.classes and len(self.classes) > 1:
-            with random_states_kept():
-                targets = (repr(self.target_transform(index)) for index in range(len(self.classes)))
-                first = next(targets)
-                if all(target == first for target in targets):
-                    raise OptionError(
-                        f"target_transform maps every class to {first}. It gets the class index, not the name."
-                    )
+    def _ready(self) -> Catalogue:
+        if self._catalogue is None:
+            self.prepare_data()
+            self.setup()
+        assert self._catalogue
+        return self._catalogue
 
     def _dataset_if_ready(self, split: str) -> Samples | None:
-        return self.dataset(split) if split in self._tables and split not in self._streams else None
+        return self.dataset(split) if self._catalogue and split in self.tables.keys() - self.streams.keys() else None
+
+    def _start_job(self) -> None:
+        self._job = Job(self, partial(getattr, self, "trainer"))
+        self._cursor = Cursor()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer" and type(value).__module__.startswith("pytorch_lightning"):
+            raise OptionError(
+                "This Trainer is from the pytorch_lightning package, which cannot be mixed with lightning's modules. "
+                "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
+            )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank reads the data again, which maps its indexes instead of copying them."""
-        return {**self.__dict__, **dict.fromkeys(("_tables", "_streams", "_datasets", "_loaders"))}
+        return {**self.__dict__, **dict.fromkeys(("_catalogue", "_datasets", "_loaders"))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._forget()
 
     def __str__(self) -> str:
-        sizes = (
-            f"{split} {'a stream' if split in self._streams else len(table)}" for split, table in self._tables.items()
-        )
-        return f"{type(self).__name__}({', '.join(sizes) or 'not set up yet'})"
+        tables = self._catalogue.tables if self._catalogue else {}
+        sizes = ", ".join(f"{split} {len(table) or 'a stream'}" for split, table in tables.items())
+        return f"{type(self).__name__}({sizes or 'not set up yet'})"
 
 
 def given_splits(module: DataModule) -> dict[str, Any]:

@@ -18,7 +18,7 @@ Key = str | int | None  # a field's name, its place in a tuple, or None for a ba
 
 @dataclass(frozen=True, kw_only=True)
 class Collate:
-    """The default: stacks tensors and numbers; keeps strings, PIL images and ragged values as lists."""
+    """The default: stacks tensors and numbers; keeps strings, PIL images, metadata and ragged values as lists."""
 
     random: ClassVar[bool] = False
     only_stacks: ClassVar[bool] = True  # so tensors that come stacked already need no more work
@@ -84,7 +84,7 @@ class Collate:
             return {key: values}
         if all(_is_numeric(each) for each in values):
             return self.tensors(key, [_as_tensor(each) for each in values])
-        if all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values):
+        if all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values) and _has_tensors(first):
             return {key: self(values)}
         if _equally_long(values) and isinstance(first[0], torch.Tensor | np.ndarray):
             return {key: list(self(values))}  # several views of one image, say
@@ -161,18 +161,27 @@ class Mix(Collate):
         return replace(self, num_classes=self.num_classes or num_classes) if training else Collate()
 
     def _combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
-        batch = super()._combined(fields)
+        batch = Collate(workspace=self.workspace)._combined(fields)
         image, label = (IMAGE, LABEL) if IMAGE in batch and LABEL in batch else (0, 1)
         if label not in batch:
             raise OptionError(f"Mix needs the fields image and label, but the batch has {list(batch)}.")
         alphas = (v2.MixUp, self.mixup_alpha), (v2.CutMix, self.cutmix_alpha)
-        mixers = [mixer(alpha=alpha, num_classes=self.num_classes) for mixer, alpha in alphas if alpha > 0]
+        mixers = [mixer(alpha=float(alpha), num_classes=self.num_classes) for mixer, alpha in alphas if alpha > 0]
         batch[image], batch[label] = v2.RandomChoice(mixers)(batch[image], batch[label])
         return batch
 
 
 def _is_text(value: object) -> bool:
     return isinstance(value, list) and isinstance(value[0], str)
+
+
+def _has_tensors(value: object) -> bool:
+    """A dict without any is metadata, which is of more use as it is."""
+    return (
+        any(map(_has_tensors, value.values()))
+        if isinstance(value, Mapping)
+        else isinstance(value, torch.Tensor | np.ndarray)
+    )
 
 
 def _equally_long(values: Sequence[Any]) -> bool:

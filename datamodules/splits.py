@@ -91,7 +91,7 @@ def _assignment(table: Table, val: int, options: Options) -> tuple[npt.NDArray[n
 def _count(amount: float, total: int) -> int:
     if isinstance(amount, float):
         return round(amount * total) or int(amount > 0)
-    if amount >= total:
+    if amount and amount >= total:
         raise OptionError(f"Cannot take {amount} samples from a training set of {total}.")
     return amount
 

@@ -89,7 +89,7 @@ class RemoteFile:
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         def request(filesystem: Any, path: str) -> bytes:
-            data: bytes = filesystem.cat_file(path, start, end)
+            data: bytes = filesystem.cat_file(path, start=start, end=end)
             if start is not None and end is not None and len(data) != end - start:
                 raise OSError(f"asked for {end - start} bytes and got {len(data)}; the server must support ranges")
             return data

@@ -90,7 +90,7 @@ def upload(folder, endpoint):
     import s3fs
 
     store = s3fs.S3FileSystem(**s3_options(endpoint), skip_instance_cache=True)
-    store.makedirs("data", exist_ok=True)
+    store.call_s3("create_bucket", Bucket="data")
     for file in folder.iterdir():
         store.put_file(str(file), f"data/{file.name}")
 

@@ -17,7 +17,7 @@ from datamodules.app import models
 from datamodules.app.config import instantiate
 from datamodules.base import DataModule
 from datamodules.errors import OptionError
-from datamodules.fields import CONDITIONING, IMAGE, LABEL, MASK, TEXT
+from datamodules.fields import IMAGE, LABEL, MASK
 from datamodules.files import absolute
 from datamodules.images.masks import MaskFormat, unpack
 from datamodules.loading.cursor import state_in_checkpoint
@@ -72,13 +72,14 @@ class _Facts:
 
     @cached_property
     def model_name(self) -> str:
-        kinds = {MASK: "Segmenter", CONDITIONING: "ImageToImage", LABEL: "Classifier", TEXT: "Contrastive"}
-        if IMAGE not in self._batch or not kinds.keys() & self._batch.keys():
+        kinds = models.Segmenter, models.ImageToImage, models.Classifier, models.Contrastive
+        suitable = [kind.__name__ for kind in kinds if kind.needs in self._batch]
+        if IMAGE not in self._batch or not suitable:
             raise OptionError(
                 f"No reference model suits batches of {list(self._batch)}. Map a label, text or mask in data.columns, "
                 "or name your own model in model._target_."
             )
-        return next(name for field, name in kinds.items() if field in self._batch)
+        return suitable[0]
 
     @property
     def in_channels(self) -> int:

@@ -32,7 +32,7 @@ def main(command: Sequence[str] = ()) -> None:
     """`command` is what stands between the program's name and the overrides."""
     arguments = sys.argv[1 + len(command) :]
     sys.argv[1:] = lenient(arguments)
-    warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and torch; nothing for a user to do
+    warnings.filterwarnings("ignore", ".*LeafSpec|Total length of `list`")  # Lightning's, with nothing for a user to do
 
     def job(config: DictConfig) -> float | None:
         with short_errors(), _one_job(command, arguments, config.output_dir):

@@ -11,7 +11,18 @@ from numba import njit
 from datamodules.hashing import Hashes
 from datamodules.images.filters import Weights, taps
 from datamodules.images.geometry import FILL, Indices, Steps, plan
-from datamodules.images.lanes import LANES, PIXELS, load, load_pixels, load_run, load_run_backwards, multiply_add, repeat, store, store_planes
+from datamodules.images.lanes import (
+    LANES,
+    PIXELS,
+    load,
+    load_pixels,
+    load_run,
+    load_run_backwards,
+    multiply_add,
+    repeat,
+    store,
+    store_planes,
+)
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]

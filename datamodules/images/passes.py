@@ -92,7 +92,9 @@ class Pass:
         for step in steps:
             fills = {each.fill for each in groups[-1]} - {None}
             resized = any(each.resizes for each in groups[-1])
-            if (step.resizes and (resized or fills)) or (step.fill and fills - {step.fill}):
+            # A random area stays with its resize, so that a pass's size never depends on the seed.
+            resizes = step.resizes or step.op is Op.RANDOM_AREA
+            if (resizes and (resized or fills)) or (step.fill and fills - {step.fill}):
                 groups.append([])
             groups[-1].append(step)
         return *(cls(tuple(group)) for group in groups[:-1]), cls(tuple(groups[-1]), output)

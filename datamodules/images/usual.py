@@ -1,5 +1,6 @@
 """The recipes that apply when the user gives no transform."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,13 +9,14 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules.fields import CONDITIONING, MASK, TEXT
-from datamodules.images.passes import Form
 from datamodules.images.picture import Size
 from datamodules.images.recipe import Recipe, parse
-from datamodules.images.recognise import known_name
+from datamodules.images.recognise import flatten, known_name
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CONVERSIONS = ("Grayscale", "RGB", "ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
+log = logging.getLogger(__name__)
+
+_TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
+_CONVERSIONS = (*_TO_TENSOR, "Grayscale", "RGB", "ToPILImage")
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,13 @@ class Usual:
     """A family of recipes. Training takes a random crop of `area`, or else shifts by `padding`, or else the centre."""
 
     size: Size = (224, 224)
-    mean: tuple[float, ...] = _IMAGENET[0]
-    std: tuple[float, ...] = _IMAGENET[1]
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
     area: tuple[float, float] | None = (0.08, 1.0)
     padding: int = 0
     flip: bool = True
     centre: float = 0.875  # the share of the shorter side that a centre crop keeps
     exact: bool = False  # images come at `size`, so there is nothing to resize
-    ending: tuple[Any, ...] | None = None  # in place of the conversion to normalised floats
 
     @classmethod
     def for_fields(cls, fields: Collection[str]) -> "Usual":
@@ -45,23 +46,40 @@ class Usual:
             return self
         return replace(self, size=size, exact=False, padding=round(self.padding * min(size) / min(self.size)))
 
-    def matching(self, transform: Any) -> "Usual":
-        """With the size and normalisation of the user's other transform, so that both give the model the same."""
-        parts = parse(transform)
-        if not any(part.after and part.after.form is not Form.PIL for part in parts):
-            return self.sized(Recipe.of(parts).fixed_size)
-        ending = tuple(part.transform for part in parts if known_name(part.transform) in _CONVERSIONS)
-        return replace(self.sized(Recipe.of(parts).fixed_size), ending=ending)
+    def transform(self, training: bool, size: Size | None, other: Any, geometry: bool) -> v2.Compose:
+        """It follows the user's `other` transform, if there is one, so that both give the model the same."""
+        conversions = [step for step in flatten(other) if known_name(step) in _CONVERSIONS]
+        if not is_followable(other):
+            if other is not None:
+                log.warning("Only one transform is given, and the usual recipe cannot follow its steps. Give both.")
+            conversions = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
+        elif size is None and not training:
+            return self.without_chance(other)
+        sized = self.sized(size or Recipe.of(parse(other)).fixed_size)
+        steps = sized._geometry(training) if geometry else []
+        return v2.Compose([*steps, *[v2.RandomHorizontalFlip()] * (training and self.flip), *conversions])
 
-    def transform(self, train: bool, geometry: bool = True) -> v2.Compose:
-        steps: list[Any] = self._geometry(train) if geometry else []
-        if train and self.flip:
-            steps.append(v2.RandomHorizontalFlip())
-        ending = self.ending or (v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std))
-        return v2.Compose([*steps, *ending])
+    def without_chance(self, transform: Any) -> v2.Compose:
+        """A training transform's resizes and conversions, with its random crops made central."""
+        steps = []
+        step: Any
+        for step in flatten(transform):
+            name = known_name(step)
+            if name == "RandomResizedCrop":
+                steps += self.sized((step.size[0], step.size[-1]))._geometry(training=False)
+            elif name == "RandomCrop":
+                steps.append(v2.CenterCrop(step.size))
+            elif name in ("Resize", "CenterCrop", "Pad", *_CONVERSIONS):
+                steps.append(step)
+        return v2.Compose(steps)
 
-    def _geometry(self, train: bool) -> list[Any]:
-        if train and self.area:
+    def _geometry(self, training: bool) -> list[Any]:
+        if training and self.area:
             return [v2.RandomResizedCrop(self.size, scale=self.area)]
         steps = [] if self.exact else [v2.Resize(round(max(self.size) / self.centre)), v2.CenterCrop(self.size)]
-        return [*steps, v2.RandomCrop(self.size, padding=self.padding)] if train and self.padding else steps
+        return [*steps, v2.RandomCrop(self.size, padding=self.padding)] if training and self.padding else steps
+
+
+def is_followable(transform: Any) -> bool:
+    """Whether we can tell what kind of tensor the transform makes."""
+    return any(known_name(step) in _TO_TENSOR for step in flatten(transform))

@@ -53,7 +53,7 @@ class FitLoop:
 
     @property
     def epoch(self) -> int:
-        return int(self._loop.trainer.current_epoch)
+        return int(self._loop.epoch_progress.current.processed)
 
     @property
     def overfitting(self) -> bool:

@@ -107,10 +107,11 @@ class Samples(Dataset[Any], ABC):
     def _fields(self, request: Request, loaded: dict[str, Any], without: tuple[str, ...] = ()) -> Columns:
         """The table's values, around those that are `loaded`."""
         rows = self.table.rows_at(request.indices)
+        needed = self.shaping.needed(self.table.columns)
         fields = {
             name: loaded[name] if name in loaded else column.take(rows)
             for name, column in self.table.columns.items()
-            if name not in without and self.shaping.needs(name)
+            if name not in without and name in needed
         }
         self.shaping.prepare_text(fields, request.seeds)
         return Columns(fields, len(rows))

@@ -59,15 +59,12 @@ class Shaping:
     def user_code(self) -> list[str]:
         return [name for name in ("target_transform", "sample_transform") if getattr(self, name)]
 
-    def needs(self, name: str) -> bool:
-        if name == ID and not self.with_id:
-            return False
-        return self.as_tuple is None or bool(self.sample_transform) or name in (*self.as_tuple, self.as_tuple, TEXT)
-
-    def check(self, names: Collection[str]) -> None:
-        for name in self.as_tuple or ():
-            if name not in names:
-                raise OptionError(f"as_tuple has {name!r}, which the samples have not. {suggest(name, names)}")
+    def needed(self, columns: Collection[str]) -> Collection[str]:
+        """The columns to read: making ids that a tuple then drops would slow small images down."""
+        wanted = {self.as_tuple} if isinstance(self.as_tuple, str) else set(self.as_tuple or ())
+        if wanted and wanted <= set(columns) and not self.sample_transform:
+            return wanted
+        return columns if self.with_id else set(columns) - {ID}
 
     def prepare_text(self, fields: dict[str, Any], seeds: Hashes) -> None:
         if TEXT not in fields:
@@ -98,6 +95,7 @@ class Shaping:
         if isinstance(self.as_tuple, str):
             return fields[self.as_tuple]
         if self.as_tuple is not None:
-            self.check(fields)
+            for name in set(self.as_tuple) - fields.keys():
+                raise OptionError(f"as_tuple has {name!r}, which the samples have not. {suggest(name, fields)}")
             return tuple(fields[name] for name in self.as_tuple)
         return {self.rename.get(name, name): value for name, value in fields.items()} if self.rename else fields

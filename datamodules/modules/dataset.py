@@ -8,7 +8,7 @@ from datamodules.base import DataModule, given_splits
 from datamodules.fields import ID, ITEM
 from datamodules.images.passes import Form
 from datamodules.images.recognise import flatten, known_name
-from datamodules.images.usual import Usual
+from datamodules.images.usual import Usual, is_followable
 from datamodules.loading.samples import Samples
 from datamodules.sources.objects import read_object, tuple_fields
 from datamodules.table import Stream, Table
@@ -43,7 +43,11 @@ class DatasetDataModule(DataModule):
         given = given_splits(self)
         structure = None if ITEM in table.columns else tuple_fields(given.get(split, next(iter(given.values()))))
         shaping = replace(assembly.shaping(self, table, split, structure), with_id=ID in (self.as_tuple or ()))
-        transform, size = self._transform(split, table)
+        transform = self._transform(split, table)
+        if transform is None and split != "train" and is_followable(self.train_transform):
+            transform = Usual().without_chance(self.train_transform)
         wants_pil = any(known_name(step) in ("ToTensor", "PILToTensor") for step in flatten(transform))
         starts_with_pil = wants_pil and known_name(next(flatten(transform))) != "ToPILImage"
-        return assembly.samples(self, table, shaping, transform, size, Form.PIL if starts_with_pil else Form.BYTES)
+        return assembly.samples(
+            self, table, shaping, transform, self._usual_size(table), Form.PIL if starts_with_pil else Form.BYTES
+        )

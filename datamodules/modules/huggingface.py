@@ -33,7 +33,7 @@ class HuggingFaceDataModule(DataModule):
     shuffle_buffer: int = 1000
 
     def prepare_data(self) -> None:
-        if not self._tables and not self.streaming:
+        if not self._catalogue and not self.streaming:
             load(self.path, self.name, False, self.load_options or {})
 
     def read(self) -> dict[str, Table | Stream]:

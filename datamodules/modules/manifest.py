@@ -33,7 +33,7 @@ class ManifestDataModule(DataModule):
 
     def prepare_data(self) -> None:
         """Index large manifests, so that the ranks need not."""
-        if not self._tables:
+        if not self._catalogue:
             for split, given in given_splits(self).items():
                 self._manifest(split, given).index()
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from datamodules import assembly
 from datamodules.base import DataModule
+from datamodules.catalogue import Catalogue
 from datamodules.errors import OptionError
 from datamodules.fields import ID, LABEL, TEXT
 from datamodules.labels import sorted_names
@@ -66,18 +67,15 @@ class MixedDataModule(DataModule):
         part._job.skipped = self.skipped
         return part
 
-    def _split_tables(self) -> dict[str, Table]:
+    def _read_catalogue(self) -> Catalogue:
         for part in self._parts:
             part._trained_classes = None
-            part._adopt(part._split_tables())
-            if part._streams:
+            part._adopt(part._read_catalogue())
+            if part.streams:
                 raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
         lists = [list(part.classes) for part in self._parts if part.classes is not None]
-        same = all(each == lists[0] for each in lists)
-        return self._merged(self._given_classes or (next(iter(lists), None) if same else sorted_names(chain(*lists))))
-
-    def _adopt(self, tables: Mapping[str, Table]) -> None:
-        super()._adopt(tables if self._trained_classes is None else self._merged(self._trained_classes))
+        merged = next(iter(lists), None) if all(each == lists[0] for each in lists) else sorted_names(chain(*lists))
+        return Catalogue(self._merged(self._given_classes or merged))
 
     def _merged(self, classes: Sequence[str] | None) -> dict[str, Table]:
         by_split: dict[str, dict[int, Table]] = {}

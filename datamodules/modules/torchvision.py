@@ -36,7 +36,7 @@ class TorchvisionDataModule(DataModule):
 
     def prepare_data(self) -> None:
         # Opening a set may unpack archives too, as ImageNet does; two jobs must not do that at once.
-        if not self._tables:
+        if not self._catalogue:
             with index.locked(f"{digest(absolute(self.root)):016x}"):
                 self._open(self.download)
 

@@ -66,7 +66,7 @@ class Process(Collate):
             images, texts = [[image] for image in images], [self._with_image(text, str(token)) for text in texts]
         # Cutting a text short would cut an image's tokens too.
         options = {"padding": True, "truncation": token is None, "return_tensors": "pt", **self.options}
-        rest = super().fields({name: values for name, values in fields.items() if name != IMAGE})
+        rest = Collate().fields({name: values for name, values in fields.items() if name != IMAGE})
         return {**rest, **self.processor(images=images, text=texts, **options)}
 
     def _with_image(self, text: str, token: str) -> str:

@@ -26,7 +26,7 @@ class WebDatasetDataModule(DataModule):
     storage_options: Mapping[str, Any] | None = None
 
     def prepare_data(self) -> None:
-        for shards in () if self._tables else self._shards().values():
+        for shards in () if self._catalogue else self._shards().values():
             index_shards(shards, self.columns)
 
     def read(self) -> dict[str, Table]:

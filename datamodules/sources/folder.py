@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.errors import DataError, some
-from datamodules.fields import ID, IMAGE, LABEL
+from datamodules.fields import ID, IMAGE, LABEL, is_image_name
 from datamodules.labels import check_all_trained, sorted_names
 from datamodules.sources import listing
 from datamodules.table import Numbers, Table
@@ -19,7 +19,7 @@ _Classes = dict[str, list[str]]  # the files of each class; "" has those without
 
 
 def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> dict[str, Table]:
-    folders = listing.split_folders(root, lambda folder: bool(listing.subfolders(folder))) or {"train": root}
+    folders = listing.split_folders(root, _holds_classes) or {"train": root}
     if folders != {"train": root}:
         _mention_the_rest(root, list(folders.values()), accepts)
     found = {split: _list_classes(root, folder, accepts) for split, folder in folders.items()}
@@ -35,6 +35,10 @@ def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> 
 
     names = _class_names(found, classes)
     return {split: _table(root, each, names) for split, each in found.items()}
+
+
+def _holds_classes(folder: Path) -> bool:
+    return bool(listing.subfolders(folder)) and not any(map(is_image_name, listing.walk(folder, deep=False)))
 
 
 def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:

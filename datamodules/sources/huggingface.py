@@ -45,7 +45,7 @@ def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any
                 path = datasets.load_dataset(
                     str(local) if local.is_dir() else os.fspath(path), name, streaming=streaming, **options
                 )
-        except (OSError, datasets.exceptions.DatasetsError) as error:
+        except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise DataError(f"Cannot load the dataset {os.fspath(path)!r}: {error}") from error
     return path if isinstance(path, Mapping) else {"train": path}
 

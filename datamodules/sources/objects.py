@@ -11,8 +11,9 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from datamodules.errors import OptionError
 from datamodules.fields import ID, IMAGE, ITEM, LABEL
-from datamodules.labels import MAX_CLASS_INDEX
 from datamodules.table import Arrays, Column, Items, Numbers, Stream, Table, Values, numbered
+
+_MOST_SPARSE_CLASSES = 100_000  # larger numbers than this, and than the count of samples, are not classes
 
 
 def read_object(data: Any, split: str, transformed: bool, shuffle_buffer: int) -> Table | Stream:
@@ -42,7 +43,7 @@ def read_object(data: Any, split: str, transformed: bool, shuffle_buffer: int) -
     table = Table({ID: numbered(f"{split}/", count), **columns})
     if labels is None or labels.shape != (count,) or labels.dtype.kind not in "iu" or not count:
         return table
-    if labels.min() < 0 or labels.max() >= MAX_CLASS_INDEX:
+    if labels.min() < 0 or labels.max() >= max(count, _MOST_SPARSE_CLASSES):
         return table
     names = [str(name) for name in getattr(_innermost(data), "classes", ())]
     classes = names if len(names) > labels.max() else [str(number) for number in range(int(labels.max()) + 1)]

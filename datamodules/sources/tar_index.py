@@ -69,8 +69,13 @@ def members(file: File, title: str) -> list[Member]:
             opened.seek(info.offset_data)
             by_name[name] = Member(name, info.offset_data, info.size, opened.read(info.size) if is_text else None)
             if info.islnk() or info.issym():
-                target = posixpath.join(posixpath.dirname(name) if info.issym() else "", info.linkname)
-                links.append((len(found), composed(posixpath.normpath(target))))
+                target = composed(
+                    posixpath.normpath(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname))
+                )
+                if target in by_name:
+                    by_name[name] = by_name[target]._replace(name=name)
+                else:
+                    links.append((len(found), target))
             found.append(by_name[name])
     for at, target in links:
         if target not in by_name:

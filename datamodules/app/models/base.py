@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -28,6 +28,8 @@ def fields(batch: Any) -> Batch:
 class ReferenceModel(LightningModule):
     """Metrics go through torchmetrics, whose sums are exact on any number of ranks; `sync_dist` means are not."""
 
+    needs: ClassVar[str]  # the field that it learns from, besides the image
+
     def __init__(self, metrics: Mapping[str, Callable[[], Metric]]) -> None:
         super().__init__()
         makers = {"loss": MeanMetric, **metrics}
@@ -52,6 +54,8 @@ class ReferenceModel(LightningModule):
         raise OptionError(f"task=predict writes a CSV file of labels, which {type(self).__name__} does not give.")
 
     def _step(self, stage: str, batch: Batch) -> Tensor:
+        if self.needs not in batch:
+            raise OptionError(f"{type(self).__name__} needs a {self.needs}, but the batches have only {list(batch)}.")
         loss, outcome = self.score(batch)
         for name, metric in self.metrics.items():
             if isinstance(metric, Metric) and name.startswith(stage):

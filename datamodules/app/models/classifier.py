@@ -18,6 +18,8 @@ from datamodules.optional import require
 class Classifier(ReferenceModel):
     """`backbone` is "cnn", the name of a torchvision model, or "timm/" and the name of a timm model."""
 
+    needs = LABEL
+
     def __init__(
         self,
         num_classes: int,

@@ -16,6 +16,8 @@ _VOCABULARY, _WIDTH, _SHARPNESS = 1 << 14, 64, 10.0
 class Contrastive(ReferenceModel):
     """A text is the mean of its words, which are hashed, so there is no tokenizer to fetch."""
 
+    needs = TEXT
+
     def __init__(self, in_channels: int = 3, lr: float = 3e-3, weight_decay: float = 0.01) -> None:
         super().__init__({})
         self.save_hyperparameters()

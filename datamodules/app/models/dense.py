@@ -25,6 +25,8 @@ class TinyUNet(nn.Module):
 
 
 class Segmenter(ReferenceModel):
+    needs = MASK
+
     def __init__(
         self,
         num_classes: int,
@@ -45,6 +47,8 @@ class Segmenter(ReferenceModel):
 
 class ImageToImage(ReferenceModel):
     """Predicts the image from its conditioning image."""
+
+    needs = CONDITIONING
 
     def __init__(self, in_channels: int = 3, lr: float = 3e-3, weight_decay: float = 0.01) -> None:
         super().__init__({})

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    for pattern in (".*LeafSpec", ".*exists and is not empty", "Total length of `list`", ".*ckpt_path"):
+        config.addinivalue_line("filterwarnings", f"ignore:{pattern}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(DATAMODULES_HOME=str(home / "ours"), HF_HOME=str(home / "hf"))
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():  # seed_everything and Lightning's launchers leave some
+        del os.environ[name]

@@ -1,0 +1,101 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from datamodules import DataError, DatasetDataModule, OptionError
+from tests.data import TO_FLOAT, class_folders, photo
+
+X, Y = torch.arange(24.0).view(6, 4), torch.tensor([0, 1, 0, 1, 0, 2])
+BYTES = torch.stack([v2.PILToTensor()(photo(n, (8, 8))) for n in range(6)])
+Point = namedtuple("Point", "x y")
+
+
+def first_batch(data, **options):
+    return next(iter(DatasetDataModule(data, shuffle=False, val_split=0, **options).train_dataloader()))
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (TensorDataset(X, Y), (X, Y)),
+        ((X, Y, X.numpy()), (X, Y, X)),
+        (X, X),
+        (X.bfloat16(), X.bfloat16()),
+        ({"x": X, "y": Y}, {"x": X, "y": Y}),
+        (list(zip(X, Y.tolist(), strict=True)), (X, Y)),
+        (dict(enumerate(X)), X),
+        ([Point(*each) for each in zip(X, Y, strict=True)], Point(X, Y)),
+        ([{"a": {"b": row}} for row in X], {"a": {"b": X}}),
+        (Subset(TensorDataset(X, Y), range(6)), (X, Y)),
+    ],
+)
+def test_samples_keep_their_structure(data, expected):
+    batch = first_batch(data)
+    assert type(batch) is type(expected)
+    torch.testing.assert_close(batch, expected)
+    torch.testing.assert_close(first_batch(data, collate_fn=default_collate), expected)
+
+
+@pytest.mark.parametrize(
+    ("images", "transform"),
+    [
+        (BYTES, v2.Compose([v2.CenterCrop(6), v2.ToDtype(torch.float32, scale=True)])),
+        (BYTES.permute(0, 2, 3, 1).numpy(), v1.Compose([v1.CenterCrop(6), v1.ToTensor()])),
+        (BYTES, v1.Compose([v1.ToPILImage(), v1.CenterCrop(6), v1.ToTensor()])),
+    ],
+)
+def test_images_in_memory_take_the_fused_path(images, transform):
+    loader = DatasetDataModule((images, Y), train_transform=transform, shuffle=False, val_split=0).train_dataloader()
+    torch.testing.assert_close(next(iter(loader)), (BYTES[..., 1:7, 1:7] / 255, Y))
+    assert loader.path.startswith("fused")
+
+
+def test_a_transform_gets_the_image_of_any_sample():
+    expected = BYTES / 255
+    images = [photo(n, (8, 8)) for n in range(6)]
+    torch.testing.assert_close(
+        first_batch([{"img": each} for each in images], train_transform=TO_FLOAT), {"img": expected}
+    )
+    torch.testing.assert_close(
+        first_batch([(each, 1) for each in images], train_transform=TO_FLOAT, target_transform=float)[0], expected
+    )
+    torch.testing.assert_close(
+        first_batch((expected, Y), train_transform=v2.RandomHorizontalFlip(1)), (expected.flip(3), Y)
+    )
+
+
+def test_torchvisions_labels_are_used_to_stratify(tmp_path):
+    module = DatasetDataModule(ImageFolder(class_folders(tmp_path, 30)), image_size=8)
+    images, labels = next(iter(module.val_dataloader()))
+    assert (module.classes, labels.tolist(), images.shape) == (["a", "b", "c"], [0, 1, 2], (3, 3, 8, 8))
+
+
+def test_evaluation_gets_the_conversions_but_no_augmentation():
+    steps = [v2.RandomCrop(8, 4), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    module = DatasetDataModule((BYTES, Y), (BYTES, Y), train_transform=steps)
+    torch.testing.assert_close(next(iter(module.val_dataloader()))[0], BYTES / 255)
+
+
+class Fragile:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.float32(1 / (index - 2))
+
+
+def test_a_failing_item_is_named():
+    with pytest.raises(DataError, match="Fragile, item 2: ZeroDivisionError"):
+        first_batch(Fragile())
+
+
+@pytest.mark.parametrize("data", [iter([1]), "a path", (X, Y[:2])])
+def test_what_is_no_dataset_is_refused(data):
+    with pytest.raises(OptionError, match="train"):
+        first_batch(data)

@@ -1,0 +1,50 @@
+from collections import Counter
+
+import pytest
+import torch
+from torchvision.transforms import v2
+
+from datamodules import DatasetDataModule, ImageFolderDataModule, MixedDataModule, OptionError
+from tests.data import TO_FLOAT, class_folders, column, rows
+
+
+@pytest.fixture
+def parts(tmp_path):
+    roots = class_folders(tmp_path / "big", 30, ["cat", "dog"]), class_folders(tmp_path / "small", 10, ["ant", "dog"])
+    return [ImageFolderDataModule(root) for root in roots]
+
+
+def test_classes_merge_by_name_and_the_modules_are_left_alone(parts):
+    module = MixedDataModule(parts, image_size=8, val_split=0)
+    seen = rows(module.train_dataloader())
+    assert module.classes == ["ant", "cat", "dog"]
+    assert len({row["id"] for row in seen}) == 40
+    assert all(row["id"].startswith(f"{row['module']}/{module.classes[row['label']]}/") for row in seen)
+    assert (parts[0].num_classes, parts[0].image_size) == (2, None)
+
+
+def test_weights_give_each_module_its_share_of_training_only(parts):
+    module = MixedDataModule(parts, [1, 3], image_size=8)
+    assert Counter(column(module, "module")) == {0: 9, 1: 27}
+    assert Counter(column(module, "module", "val")) == {0: 3, 1: 1}
+
+
+def test_each_module_keeps_its_own_transform(parts):
+    parts[1].train_transform = [v2.Resize((8, 8)), *TO_FLOAT, v2.Normalize([-100], [1])]
+    for row in rows(MixedDataModule(parts, image_size=8).train_dataloader()):
+        assert (row["image"].min() > 99) == (row["module"] == 1)
+
+
+def test_tuples_mix_with_dicts(parts):
+    tensors = DatasetDataModule((torch.zeros(4, 3, 8, 8), torch.tensor([0, 1, 0, 1])), classes=["dog", "eel"])
+    parts[0].image_size = 8
+    module = MixedDataModule(
+        [parts[0], tensors], as_tuple=["image", "label"], shuffle=False, val_split=0, batch_size=34
+    )
+    images, labels = next(iter(module.train_dataloader()))
+    assert (images.shape, labels[-4:].tolist(), module.classes) == ((34, 3, 8, 8), [1, 2, 1, 2], ["cat", "dog", "eel"])
+
+
+def test_bad_weights(parts):
+    with pytest.raises(OptionError, match="a number for each module"):
+        MixedDataModule(parts, [1])

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from datamodules import DataError, PairedImageDataModule
+from tests.data import PLAIN, column, encode, jpeg, photo, write
+
+JPG, MASK = jpeg(0), encode(photo(0).convert("L").point(lambda level: level // 90))
+
+
+def read(root, names, **options):
+    content = {".jpg": JPG, ".png": MASK}
+    write(root, names if isinstance(names, dict) else {name: content.get(name[-4:], "words") for name in names.split()})
+    return PairedImageDataModule(root, **{**PLAIN, "val_split": None, **options})
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        ("images/1.jpg masks/1.png masks/.DS_Store", {}, {"train": "image mask"}),
+        ("JPEGImages/1.jpg SegmentationClass/1.png", {}, {"train": "image mask"}),
+        ("Images/x/1.jpg Masks/x/1_mask.png", {}, {"train": "image mask"}),
+        ("source/1.jpg target/1.jpg prompts/1.txt", {}, {"train": "image conditioning_image text"}),
+        (
+            "train/images/1.jpg train/masks/1.png valid/images/2.jpg valid/masks/2.png",
+            {},
+            dict.fromkeys(["train", "val"], "image mask"),
+        ),
+        (
+            "images/train/1.jpg masks/train/1.png images/val/2.jpg masks/val/2.png",
+            {},
+            dict.fromkeys(["train", "val"], "image mask"),
+        ),
+        ("1.jpg 1.txt more/2.jpg more/2.jpg.caption README.txt", {}, {"train": "image text"}),
+        ("train/1.jpg train/1.txt val/2.jpg val/2.txt", {}, dict.fromkeys(["train", "val"], "image text")),
+        ("photos/1.jpg labels/1.png", {"folders": {"image": "photos", "mask": "labels"}}, {"train": "image mask"}),
+        ("images/1.jpg masks/1.png prompts/1.txt", {"folders": {"mask": None}}, {"train": "image text"}),
+    ],
+)
+def test_layouts(tmp_path, names, options, expected):
+    module = read(tmp_path, names, **options)
+    assert {split: set(module.first_batch(split)) - {"id"} for split in expected} == {
+        split: set(each.split()) for split, each in expected.items()
+    }
+    assert module.tables.keys() == {*expected, "predict"}
+
+
+def test_prompt_files_hold_text_or_json(tmp_path):
+    prompts = ["plain\r\n", "\ufefftwo\nlines\n", json.dumps({"text": "from JSON"}), "{red|blue} circle", "007", ""]
+    files = {name: each for n, prompt in enumerate(prompts) for name, each in ((f"{n}.jpg", JPG), (f"{n}.txt", prompt))}
+    assert column(read(tmp_path, files), "text") == ["plain", "two\nlines", "from JSON", "{red|blue} circle", "007", ""]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("images/1.jpg images/lonely.jpg masks/1.png", "lonely.jpg has no mask"),
+        ("images/1.jpg masks/1.png masks/lonely.png", "lonely.png has no image"),
+        ("1.jpg 1.txt lonely.jpg", "lonely.jpg has no text"),
+        ("images/1.jpg images/1.png masks/1.png", "same stem"),
+        ("images/1.jpg", "have no partners"),
+        ("train/images/1.jpg train/masks/1.png val/images/1.jpg", "val.*mask"),
+    ],
+)
+def test_what_does_not_match_is_named(tmp_path, names, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, names).setup()
+
+
+def test_skipping_drops_incomplete_pairs(tmp_path):
+    module = read(tmp_path, "images/1.jpg images/2.jpg masks/1.png masks/3.png", on_error="skip")
+    assert (column(module, "id"), list(module.skipped)) == (["images/1.jpg"], ["images/2.jpg", "masks/3.png"])
+
+
+def test_no_usual_recipe_flips_a_captioned_image(tmp_path):
+    left_is_dark = encode(photo(0).point(lambda level: 255).convert("L").rotate(0, translate=(20, 0)), "JPEG")
+    files = {
+        name: each for n in range(12) for name, each in ((f"{n}.jpg", left_is_dark), (f"{n}.txt", "dark on the left"))
+    }
+    images = column(read(tmp_path, files, train_transform=None, eval_transform=None, image_size=8), "image")
+    assert all(image[..., 0].mean() < image[..., -1].mean() for image in images)

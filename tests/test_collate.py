@@ -1,0 +1,96 @@
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from datamodules.collate import CenterCrop, Collate, Concatenate, Mix, Pad
+from tests.data import TO_FLOAT, class_folders, folder, jpeg, photo, write
+
+SAMPLES = [
+    {"image": torch.ones(3, 4, 6), "mask": torch.ones(4, 6).long(), "tokens": [1, 2], "label": 0},
+    {"image": torch.ones(3, 6, 2), "mask": torch.ones(6, 2).long(), "tokens": [3], "label": 1},
+]
+
+
+def test_the_default_stacks_what_it_can_and_puts_strings_first():
+    picture = photo(0)
+    batch = Collate()(
+        [
+            {
+                "x": np.ones(2),
+                "box": [1, 2],
+                "pil": picture,
+                "maybe": n or None,
+                "text": "a",
+                "views": [torch.ones(1)] * 2,
+            }
+            for n in range(2)
+        ]
+    )
+    assert next(iter(batch)) == "text"
+    assert (batch["x"].shape, batch["box"].tolist(), batch["pil"], batch["maybe"]) == (
+        (2, 2),
+        [[1, 2]] * 2,
+        [picture] * 2,
+        [None, 1],
+    )
+    assert [each.shape for each in batch["views"]] == [(2, 1)] * 2
+    ragged = Collate()(SAMPLES)
+    assert (type(ragged["image"]), ragged["tokens"], ragged["label"].tolist()) == (list, [[1, 2], [3]], [0, 1])
+
+
+def test_pad():
+    batch = Pad(value=-1)(SAMPLES)
+    assert batch["image"].shape == (2, 3, 6, 6)
+    assert torch.equal(batch["image"][:, 0] == 1, batch["image_mask"])
+    assert torch.equal(batch["mask"] == 255, ~batch["image_mask"])
+    assert (batch["tokens"].tolist(), batch["tokens_mask"].tolist()) == (
+        [[1, 2], [3, -1]],
+        [[True, True], [True, False]],
+    )
+
+
+def test_center_crop_and_concatenate():
+    batch = CenterCrop()(SAMPLES)
+    assert (batch["image"].shape, batch["mask"].shape) == ((2, 3, 4, 2), (2, 4, 2))
+    rows, labels = Concatenate()([(torch.ones(2, 5), 0), (torch.ones(3, 5), 1)])
+    assert (rows.shape, labels.tolist()) == ((5, 5), [0, 1])
+
+
+def test_components_stay_on_the_fused_path(tmp_path):
+    write(tmp_path, {"a/0.jpg": jpeg(0, (20, 10)), "a/1.jpg": jpeg(0, (8, 30))})
+    loader = folder(
+        tmp_path, train_transform=TO_FLOAT, collate_fn=Pad(), as_tuple=["image", "image_mask"]
+    ).train_dataloader()
+    assert [each.shape for each in next(iter(loader))] == [(2, 3, 30, 20), (2, 30, 20)]
+    assert loader.path.startswith("fused")
+
+
+def test_mix_is_seeded_and_for_training_only(tmp_path):
+    module = folder(class_folders(tmp_path), collate_fn=Mix(mixup_alpha=2), val_split=4, as_tuple="auto")
+    batches = list(module.train_dataloader())
+    torch.testing.assert_close(batches, list(module.with_options(num_workers=0).train_dataloader()))
+    labels = torch.cat([labels for _, labels in batches])
+    torch.testing.assert_close(labels.sum(1), torch.ones(19))
+    assert labels.amax(1).min() < 0.9
+    assert next(iter(module.val_dataloader()))[1].dtype == torch.int64
+
+
+def test_a_function_gets_tuples_and_may_return_a_generator(tmp_path):
+    module = folder(
+        class_folders(tmp_path, 3),
+        as_tuple="auto",
+        shuffle=False,
+        collate_fn=lambda samples: (list(each) for each in zip(*samples, strict=True)),
+    )
+    images, labels = batch = next(iter(module.train_dataloader()))
+    assert (type(batch), images[0].shape, labels) == (tuple, (3, 16, 16), [0, 1, 2])
+
+
+def test_channels_last_survives_workers(tmp_path):
+    transform = [v2.Resize((64, 64)), v2.RandAugment(), *TO_FLOAT]
+    module = folder(class_folders(tmp_path), train_transform=transform)
+    plain, last = (
+        next(iter(module.with_options(channels_last=each).train_dataloader()))["image"] for each in (False, True)
+    )
+    assert (plain.is_contiguous(), last.is_contiguous(memory_format=torch.channels_last)) == (True, True)
+    assert torch.equal(plain, last)
