@@ -56,9 +56,12 @@ def main() -> None:
             if name in STUDIES:
                 STUDIES[name](inputs)
                 continue
-            contenders = {
-                key: each for key, each in WORKLOADS[name](inputs).items() if key.startswith(arguments.only or "")
-            }
+            try:
+                contenders = WORKLOADS[name](inputs)
+            except ImportError as error:
+                print(f"{name} is left out: {error}")
+                continue
+            contenders = {key: each for key, each in contenders.items() if key.startswith(arguments.only or "")}
             compare(name, contenders, arguments.rounds, arguments.seconds)
 
 

@@ -1,1 +1,226 @@
-STUDIES = {}
+"""Measurements that are not a race between loaders: scale, memory, the GIL, and whole training runs."""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+import datamodules as dms
+from benchmarks import peers
+from benchmarks.inputs import Inputs
+from benchmarks.measure import isolated, memory
+from benchmarks.workloads import SMALL, TRAIN
+from datamodules.app.models import Classifier
+from datamodules.images import kernel
+from datamodules.tools import check
+
+STUDIES: dict[str, Callable[[Inputs], None]] = {}
+
+
+def study(run: Callable[[Inputs], None]) -> Callable[[Inputs], None]:
+    STUDIES[run.__name__] = run
+    return run
+
+
+def _epoch(loader: Any) -> float:
+    """Seconds for each sample."""
+    start = time.perf_counter()
+    samples = sum(len(batch[0]) for batch in loader)
+    return (time.perf_counter() - start) / samples
+
+
+def _loader(root: Path, **options: Any) -> Any:
+    return dms.ImageFolderDataModule(root, **{"batch_size": 64, "val_split": 0, **options}).train_dataloader()
+
+
+def _first_batch(make: Callable[[], dms.DataModule]) -> str:
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    next(iter(make().train_dataloader()))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return f"{time.perf_counter() - start:.1f} s, {(peak - before) / 1e6:,.0f} MB"
+
+
+@study
+def large_manifests(inputs: Inputs) -> None:
+    """From nothing to the first shuffled batch, under default options. Every row has a path of its own."""
+    root = inputs.scratch / "large"
+    root.mkdir(exist_ok=True)
+    for number in range(5000):
+        if not (link := root / f"n{number:08}").is_symlink():
+            link.symlink_to(inputs.imagenet)
+    lines = {"txt": "{}, class{}\n", "jsonl": '{{"image": "{}", "label": "class{}"}}\n'}
+    for count in (1_000_000, 10_000_000):
+        for suffix, line in lines.items():
+            with (file := root / f"{count}.{suffix}").open("w") as out:
+                out.writelines(
+                    line.format(f"n{n // 2000:08}/{n % 10}/{n % 2000:05}.jpg", n % 1000) for n in range(count)
+                )
+            first, later = (isolated(partial(_first_batch, partial(dms.ManifestDataModule, file))) for _ in range(2))
+            print(f"{count:>10,} rows of {suffix}: first run {first}; later runs {later}", flush=True)
+
+
+@study
+def large_folders(inputs: Inputs) -> None:
+    sources = sorted(inputs.small_jpegs.glob("*/*.jpg"))
+    for count in (100_000, 1_000_000):
+        root = inputs.scratch / f"folder-{count}"
+        for number in () if (root / f"999/{count - 1}.jpg").exists() else range(count):
+            (root / str(number % 1000)).mkdir(parents=True, exist_ok=True)
+            os.link(sources[number % len(sources)], root / f"{number % 1000}/{number}.jpg")
+        print(
+            f"{count:>10,} files: {isolated(partial(_first_batch, partial(dms.ImageFolderDataModule, root)))}",
+            flush=True,
+        )
+
+
+@study
+def gil(inputs: Inputs) -> None:
+    """All the CPU time of a cached epoch, less the kernel's: an upper bound on the time that holds the GIL."""
+
+    def outside_the_kernel(root: Path, **options: Any) -> float:
+        loader, render, inside = _loader(root, **options), kernel.render, []
+
+        def timed(*arguments: Any) -> None:
+            start = time.thread_time()
+            render(*arguments)
+            inside.append(time.thread_time() - start)
+
+        _epoch(loader), _epoch(loader)
+        kernel.render, start = timed, time.process_time()
+        samples = sum(len(batch[0]) for _ in range(5) for batch in loader)
+        return (time.process_time() - start - sum(inside)) / samples * 1e6
+
+    large = isolated(partial(outside_the_kernel, inputs.imagenet))
+    small = isolated(partial(outside_the_kernel, inputs.small_jpegs, train_transform=SMALL, batch_size=256))
+    print(f"Outside the kernel, cached: {large:.1f} µs an ImageNet sample, {small:.2f} µs a 32×32 sample")
+
+
+@study
+def filling(inputs: Inputs) -> None:
+    """A virtual machine may have to ask its host for each page that is new to it, so memory is touched beforehand."""
+
+    def first_epoch(cache: Any) -> float:
+        loader = _loader(inputs.imagenet, cache=cache)
+        next(iter(_loader(inputs.photo_pngs)))
+        scratch = os.memfd_create("warm")
+        os.posix_fallocate(scratch, 0, 3 << 30)
+        for offset in range(0, 3 << 30, 1 << 24):
+            os.pwrite(scratch, bytes(1 << 24), offset)
+        os.close(scratch)
+        return _epoch(loader)
+
+    rounds = [[isolated(partial(first_epoch, cache)) for cache in (False, "auto")] for _ in range(5)]
+    without, filled = map(statistics.median, zip(*rounds, strict=True))
+    print(f"The epoch that fills the cache takes {filled / without - 1:.0%} longer than one with cache=False")
+
+
+@study
+def flat_memory(inputs: Inputs) -> None:
+    def over_epochs(**options: Any) -> list[int]:
+        loader, before = _loader(inputs.coco, **options), memory()
+        return [round(_epoch(loader) and memory() - before) for _ in range(20)]
+
+    for name, options in {
+        "cached": {},
+        "uncached": {"cache": False},
+        "in processes": {"target_transform": abs},
+    }.items():
+        sizes = isolated(partial(over_epochs, **options))
+        print(f"MB after epochs 2, 5, 10 and 20, {name}: {[sizes[at - 1] for at in (2, 5, 10, 20)]}", flush=True)
+
+
+class Stock(lightning.LightningDataModule):
+    """What one would write without this package."""
+
+    def __init__(self, root: str, batch_size: int) -> None:
+        super().__init__()
+        self.root, self.batch_size = root, batch_size
+
+    def train_dataloader(self) -> Any:
+        return peers.stock(ImageFolder(self.root, TRAIN), self.batch_size)
+
+
+@study
+def training_step(inputs: Inputs) -> None:
+    """A small CNN's steps on torch's own threads, fed from memory and by each loader."""
+
+    def per_sample(make: Callable[[], Any]) -> float:
+        model, loader = Classifier(10), make()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        def trained() -> Any:
+            for batch in loader:
+                model.score({"image": batch[0], "label": batch[1]})[0].backward()
+                optimizer.step()
+                yield batch
+
+        return min(_epoch(trained()) for _ in range(3)) * 1e3
+
+    root = inputs.photo_pngs
+    feeds = {
+        "batches in memory": lambda: list(_loader(root, batch_size=16)),
+        "ours, cached": partial(_loader, root, batch_size=16),
+        "ours": partial(_loader, root, batch_size=16, cache=False),
+        "stock": Stock(str(root), 16).train_dataloader,
+    }
+    print(
+        "ms a sample:", ", ".join(f"{name} {isolated(partial(per_sample, make)):.2f}" for name, make in feeds.items())
+    )
+
+
+class Probe(lightning.LightningModule):
+    """So light that loading sets the pace, as it does beside a fast GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = torch.nn.Linear(3 * 7 * 7, 10)
+
+    def training_step(self, batch: Any) -> Any:
+        return torch.nn.functional.cross_entropy(self.head(batch[0][..., ::32, ::32].flatten(1)), batch[1])
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+@study
+def end_to_end(inputs: Inputs) -> None:
+    """The whole of `train.py`, imports included, for ten epochs."""
+    common = [sys.executable, "train.py", f"hydra.run.dir={inputs.scratch / 'run'}", f"model._target_={__name__}.Probe"]
+    folder = ["data=image_folder", f"data.root={inputs.imagenet}", "data.batch_size=64", "data.val_split=0"]
+    stock = ["~data", f"+data={{_target_:{__name__}.Stock,root:{inputs.imagenet},batch_size:64}}"]
+    for name, overrides in {"ours, cached": folder, "ours": [*folder, "data.cache=false"], "stock": stock}.items():
+        start = time.perf_counter()
+        subprocess.run([*common, *overrides], check=True, capture_output=True)
+        print(f"train.py, {name}: {time.perf_counter() - start:.1f} s", flush=True)
+
+
+@study
+def check_scaling(inputs: Inputs) -> None:
+    def seconds(root: Path) -> float:
+        start = time.perf_counter()
+        check(dms.ImageFolderDataModule(root))
+        return time.perf_counter() - start
+
+    random = np.random.default_rng(0)
+    photos = [Image.open(file).convert("RGB").resize((400, 300)) for file in sorted(inputs.imagenet.glob("*/00[01]*"))]
+    for count in (5_000, 50_000):
+        root = inputs.scratch / f"patches-{count}"
+        for number in () if (root / f"9/{count - 1}.jpg").exists() else range(count):
+            (root / str(number % 10)).mkdir(parents=True, exist_ok=True)
+            left, top = random.integers(200, size=2)
+            patch = photos[number % len(photos)].rotate(random.uniform(0, 360)).crop((left, top, left + 96, top + 96))
+            patch.save(root / f"{number % 10}/{number}.jpg")
+        print(f"check on {count:,} images: {isolated(partial(seconds, root)):.1f} s", flush=True)

@@ -16,7 +16,8 @@ import datamodules as dms
 from benchmarks import peers
 from benchmarks.inputs import Inputs
 from benchmarks.peers import MEAN, STD
-from tests.servers import s3_server
+from benchmarks.s3 import distant_bucket
+from tests.servers import s3_options
 from tests.tiny import clip_processor
 
 Contenders = dict[str, Callable[[], Iterable[Any]]]
@@ -129,10 +130,10 @@ def tar_shards(inputs: Inputs) -> Contenders:
 @workload
 def s3(inputs: Inputs) -> Contenders:
     """From an S3 server on loopback that waits 20 ms before each answer. It shares the cores with the loader."""
-    server = inputs.cleanup.enter_context(s3_server(inputs.shards, inputs.scratch / "s3", delay=0.02))
-    urls = [f"{server.endpoint}/data/{file.name}" for file in sorted(inputs.shards.glob("*.tar"))]
+    endpoint = inputs.cleanup.enter_context(distant_bucket(inputs.shards, delay=0.02))
+    urls = [f"{endpoint}/data/{file.name}" for file in sorted(inputs.shards.glob("*.tar"))]
     return {
-        "ours": ours(dms.WebDatasetDataModule, "s3://data/*.tar", storage_options=server.options)["ours"],
+        "ours": ours(dms.WebDatasetDataModule, "s3://data/*.tar", storage_options=s3_options(endpoint))["ours"],
         "local disk": ours(dms.WebDatasetDataModule, inputs.shards)["ours"],
         "webdataset": partial(peers.webdataset, urls, TRAIN, 64),
     }

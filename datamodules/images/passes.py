@@ -24,8 +24,9 @@ _RESIZES = (Op.RESIZE, Op.RESIZE_SHORTER, Op.RESIZE_TO_COVER)
 _FLIPS = (Op.FLIP_COLUMNS, Op.FLIP_ROWS)
 _RANDOM = (Op.RANDOM_CROP, Op.RANDOM_AREA, *_FLIPS)
 _LUMA = (0.299, 0.587, 0.114)
-# A reduced-scale decode leaves even the smallest crop this much larger than the output.
-_HEADROOM = 1.75
+# A reduced-scale decode leaves the typical crop, and the smallest, this much larger than the output. With less than
+# 3, detailed photographs come out more than half a grey level from a full decode, on average.
+_HEADROOM, _LEAST_HEADROOM = 4.0, 1.75
 
 
 class Form(Enum):
@@ -128,21 +129,24 @@ class Pass:
 
     def reduction(self, size: Size) -> int:
         """How much smaller an image may be decoded. The random crop has no say, so the cache can keep the result."""
-        if self._radius == Filter.NEAREST:
+        if self._radius == Filter.NEAREST or min(size) < 128:
             return 1
+        room = min(self._shrinkage(size, 0.5) / _HEADROOM, self._shrinkage(size, 0.0) / _LEAST_HEADROOM)
+        return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+
+    def _shrinkage(self, size: Size, luck: float) -> float:
+        """By how much the resize shrinks a crop whose area is `luck` of the way from the least to the most."""
         height, width = float(size[0]), float(size[1])
         for step in self.steps:
-            a, b = (*step.arguments, 0.0)[:2]
+            a, b, *ratios = (*step.arguments, 0.0)
             if step.op is Op.RANDOM_AREA:
-                area = height * width * a
-                height = min(height, math.sqrt(area / step.arguments[3]))
-                width = min(width, math.sqrt(area * step.arguments[2]))
+                area = height * width * (a + luck * (b - a))
+                height, width = min(height, math.sqrt(area / ratios[1])), min(width, math.sqrt(area * ratios[0]))
             elif step.op is Op.RANDOM_CROP:
                 height, width = a, b
             elif step.resizes:
-                spare = min(height / a, width / (a if step.op is Op.RESIZE_SHORTER else b))
-                break
-        return next((factor for factor in (8, 4, 2) if spare >= _HEADROOM * factor and min(size) >= 16 * factor), 1)
+                return min(height / a, width / (a if step.op is Op.RESIZE_SHORTER else b))
+        return 1.0
 
     @cached_property
     def fixed_size(self) -> Size | None:

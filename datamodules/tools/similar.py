@@ -15,8 +15,9 @@ _SIDE, _FREQUENCIES = 16, 8
 _COSINES = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE)
 _ORDERS, _NEIGHBOURS = 12, 3
 _COMPARED_SIDE = 64
-_THUMBNAIL_GAP = 4.0  # grey levels, on average
-_MOST_GAP, _MOST_SHARE = 28.0, 0.2  # at any pixel; and overall, as a share of the image's own contrast
+_THUMBNAIL_GAP = 6.0  # in brightness, on average
+_MOST_GAP = 24.0  # in brightness, at any pixel
+_MOST_SHARE = 0.3  # in colour, which JPEG keeps less well, as a share of the image's own contrast
 
 
 class Signature(NamedTuple):
@@ -29,7 +30,7 @@ class Signature(NamedTuple):
 
 
 def thumbnail(image: Image.Image) -> bytes:
-    return image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8).tobytes()
+    return image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8).convert("L").tobytes()
 
 
 def groups_of_copies(signatures: Sequence[Signature], load: Callable[[int], Image.Image]) -> list[list[int]]:
@@ -57,7 +58,7 @@ def groups_of_copies(signatures: Sequence[Signature], load: Callable[[int], Imag
 
 
 def _likely_pairs(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
-    thumbnails = np.frombuffer(b"".join(each.thumbnail for each in signatures), np.uint8).reshape(-1, _SIDE, _SIDE, 3)
+    thumbnails = np.frombuffer(b"".join(each.thumbnail for each in signatures), np.uint8).reshape(-1, _SIDE, _SIDE)
     bits = np.concatenate([_hash_bits(part) for part in np.array_split(thumbnails, len(thumbnails) // 4096 + 1)])
     random = np.random.RandomState(0)
     seen: set[tuple[int, int]] = set()
@@ -79,7 +80,7 @@ def _likely_pairs(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
 
 def _hash_bits(thumbnails: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
     """Whether each low frequency is positive. The margin keeps those of a plain or symmetric image from flickering."""
-    frequencies = _COSINES @ thumbnails.mean(axis=3) @ _COSINES.T
+    frequencies = _COSINES @ thumbnails @ _COSINES.T
     flat = frequencies.reshape(len(thumbnails), _FREQUENCIES**2)
     bits: npt.NDArray[np.bool_] = flat > 0.01 * np.abs(flat[:, 1:]).max(axis=1, keepdims=True, initial=1)
     return bits
@@ -92,4 +93,6 @@ def _look_alike(first: Image.Image, second: Image.Image) -> bool:
     )
     gap = one - other
     contrast = (one - one.mean(axis=(0, 1))).std()
-    return bool(np.abs(gap.mean(axis=2)).max() <= _MOST_GAP and np.sqrt((gap**2).mean()) <= _MOST_SHARE * contrast)
+    return bool(
+        np.abs(gap @ (0.299, 0.587, 0.114)).max() <= _MOST_GAP and np.sqrt((gap**2).mean()) <= _MOST_SHARE * contrast
+    )

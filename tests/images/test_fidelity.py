@@ -183,7 +183,7 @@ def test_other_steps_run_unchanged_in_workers(tmp_path, steps):
 
 
 @pytest.mark.parametrize("size", [(1600, 1200), (1203, 901)])
-@pytest.mark.parametrize("side", [32, 100, 250])
+@pytest.mark.parametrize("side", [28, 50, 110])
 def test_reduced_scale_decoding_is_within_half_a_level_on_average(tmp_path, size, side):
     write(
         tmp_path, {"a/0.jpg": encode(photo(0, (400, 300)).resize(size, Image.Resampling.BICUBIC), "JPEG", quality=90)}
