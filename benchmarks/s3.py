@@ -1,6 +1,7 @@
 """SeaweedFS's S3 server on loopback, behind a relay that holds up each request."""
 
 import asyncio
+import json
 import shutil
 import socket
 import sys
@@ -11,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import isolated
-from tests.servers import free_port, listening, upload
+from tests.servers import free_port, listening, s3_options, upload
 
 
 @contextmanager
@@ -33,6 +34,12 @@ def distant_bucket(folder: Path, delay: float) -> Iterator[str]:
             "-s3.port.iceberg=0",
             f"-dir={home}",
         ]
+        options = s3_options("")
+        keys = [{"accessKey": options["key"], "secretKey": options["secret"]}]
+        # `webdataset` reads through curl, without signing.
+        users = [{"name": "us", "credentials": keys, "actions": ["Admin"]}, {"name": "anonymous", "actions": ["Read"]}]
+        Path(home, "s3.json").write_text(json.dumps({"identities": users}))
+        server.append(f"-s3.config={home}/s3.json")
         server += [f"-{part}.localSocket={home}/{part}" for part in ("filer", "s3")]
         server += [f"-{name}={port}" for name, port in ports.items()]
         relay = [sys.executable, "-m", __name__, str(front), str(ports["s3.port"]), str(delay)]

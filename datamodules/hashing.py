@@ -62,9 +62,15 @@ def _hash_spans(data: npt.NDArray[np.uint8], bounds: npt.NDArray[np.int64], hash
     for index in range(len(hashes)):
         start, stop = bounds[index], bounds[index + 1]
         state = np.uint64(stop - start)
-        for first in range(start, stop, 8):
-            word = np.uint64(0)
-            for at in range(first, min(first + 8, stop)):
-                word = (word << np.uint64(8)) | np.uint64(data[at])
-            state = scramble(word, state)
-        hashes[index] = state
+        while start + 8 <= stop:
+            state = scramble(_word(data, start, 8), state)  # a fixed length compiles to one load
+            start += 8
+        hashes[index] = scramble(_word(data, start, stop - start), state) if start < stop else state
+
+
+@njit(inline="always")
+def _word(data: npt.NDArray[np.uint8], start: int, length: int) -> np.uint64:
+    word = np.uint64(0)
+    for offset in range(length):
+        word = (word << np.uint64(8)) | np.uint64(data[np.uint64(start) + np.uint64(offset)])
+    return word

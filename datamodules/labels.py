@@ -18,6 +18,7 @@ from datamodules.table import Column, JsonValues, MultiHot, Numbers, Table, Valu
 from datamodules.table.columns import Rows
 
 MAX_CLASS_INDEX = 10_000_000
+_PART = 1 << 20
 
 _WHOLE = re.compile(r"[+-]?[0-9]+(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -91,7 +92,9 @@ def _distinct(column: Values, label_type: LabelType | None) -> _Distinct:
     else:
         array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
         distinct = pc.unique(array)
-        values, codes = distinct.to_pylist(), np.asarray(pc.index_in(array, distinct) if len(array) else [], np.int32)
+        values, codes = distinct.to_pylist(), np.empty(len(array), np.int32)
+        for start in range(0, len(array), _PART):  # Arrow would keep the memory of one large result
+            codes[start : start + _PART] = pc.index_in(array.slice(start, _PART), distinct)
     labels = [_label(value) for value in values]
     if label_type == "multilabel":
         separator = r"[,;|]" if any(re.search(r"[,;|]", each) for each in labels if isinstance(each, str)) else r"\s"

@@ -6,7 +6,7 @@ files are added. Validation takes from the front of the ranking, and test from t
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 USUAL_VAL_SHARE = 0.1
+_PART = 1 << 18
 
 Flags = npt.NDArray[np.bool_]
 
@@ -127,8 +128,9 @@ class _Units:
         ranking = keyed(keys, salt)
         bits = np.uint64(int(labels.max()).bit_length() + 1)
         ranking >>= bits
-        ranking |= labels.view(np.uint64) << (np.uint64(64) - bits)
-        self._order = np.argsort(ranking)
+        for part in _parts(len(keys)):
+            ranking[part] |= labels[part].astype(np.uint64) << (np.uint64(64) - bits)
+        self._order = np.argsort(ranking).astype(np.min_scalar_type(len(keys)))
         self._class_sizes = np.bincount(labels)
         # Classes of one size tie; without this, the first classes would always win.
         names = hash_strings(pa.array(table.classes or (), pa.string())) if self.stratified else ranking[:0]
@@ -175,10 +177,16 @@ class _Units:
     def _share(self) -> npt.NDArray[np.float64]:
         """How far through its class each unit is, from 0 to 1."""
         sizes = self._class_sizes
-        share = np.arange(len(self._order), dtype=np.float64)
-        share += np.repeat(0.5 + self._nudges + sizes - sizes.cumsum(), sizes)
-        share /= np.repeat(sizes, sizes)
+        share = np.repeat(0.5 + self._nudges + sizes - sizes.cumsum(), sizes)
+        divisors = np.repeat(sizes.astype(self._order.dtype), sizes)
+        for part in _parts(len(share)):
+            share[part] = (share[part] + np.arange(part.start, part.stop)) / divisors[part]
         return share
+
+
+def _parts(count: int) -> Iterator[slice]:
+    """Working in parts spares large tables their temporary arrays."""
+    return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
 
 
 def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:

@@ -19,9 +19,7 @@ from datamodules.storage import without_secrets
 
 RUN_FOLDER = "DATAMODULES_RUN_FOLDER"  # tells the ranks that Lightning launches
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has the configs inside the package; a checkout has them beside it.
-CONFIGS = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
+CONFIGS = Path(__file__).parents[1] / "configs"
 
 
 def _run_folder(usual: str) -> str:

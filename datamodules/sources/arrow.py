@@ -84,7 +84,10 @@ def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[
             rows = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
             columns, names = {name: column.gather(rows) for name, column in columns.items()}, names.take(rows)
         columns[TEXT] = Values(pa.array([text for each in lists for text in each], pa.large_string()))
-    return Table({ID: unique_ids(as_text(names)), **columns}, classes)
+    ids, image = unique_ids(as_text(names)), columns.get(IMAGE)
+    if isinstance(image, Files) and image.paths is ids.array:
+        image.hashes = ids.hashes  # for ten million rows, this saves 80 MB
+    return Table({ID: ids, **columns}, classes)
 
 
 def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
