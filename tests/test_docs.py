@@ -1,0 +1,102 @@
+"""The examples in the README and the manual run, and their links lead somewhere."""
+
+import dataclasses
+import re
+import shlex
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from torchvision.transforms import v2
+
+from datamodules.app import demo
+from datamodules.options import Options
+from tests.app.running import command
+from tests.data import TO_FLOAT, class_folders, jpeg, png, tar, write
+from tests.tiny import clip_processor
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block is not run if a comment above it says so. A YAML block's file is the last name in the text before it.
+BLOCK = re.compile(
+    r"(?:`(?P<file>[\w/]+\.yaml)`:\n\n|(?P<note><!-- not run.*-->)\n)?```(?P<kind>\w+)\n(?P<code>(?s:.*?))```"
+)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(3 * 16 * 16, 2)
+
+    def training_step(self, batch):
+        images, labels = batch
+        return torch.nn.functional.cross_entropy(self.head(images.view(len(images), -1)), labels)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """The files and variables that the examples speak of."""
+    files = sorted(class_folders(tmp_path / "photos", 30, ["ants", "bees"]).glob("*/*"))
+    rows = [f"{file.relative_to(tmp_path)},{file.parent.name},site {n // 2}\n" for n, file in enumerate(files)]
+    write(tmp_path, {"labels.csv": "".join(["image,species,site\n", *rows])})
+    for n in range(2):
+        write(
+            tmp_path / "circles",
+            {f"images/{n}.png": png(n), f"conditioning_images/{n}.png": png(n), f"prompts/{n}.txt": "a circle"},
+        )
+        tar(tmp_path / f"shards/train-00{n}.tar", {"0.jpg": jpeg(n)})
+    with closing(sqlite3.connect("samples.db")) as database, database:
+        database.execute("CREATE TABLE samples (name, image, label)")
+        database.executemany(
+            "INSERT INTO samples VALUES (?, ?, ?)", [(each.name, each.read_bytes(), each.parent.name) for each in files]
+        )
+    monkeypatch.setattr(demo, "_COUNTS", {"train": 2})
+    transform = v2.Compose([v2.RandomResizedCrop(16), *TO_FLOAT])
+    return {
+        "model": Model(),
+        "my_torchvision_transform": transform,
+        "processor": clip_processor(),
+        "__name__": __name__,
+    }
+
+
+def run_line(line):
+    words = shlex.split(line.replace("python train.py", "datamodules train"), comments=True)
+    if words[0] == "datamodules":
+        quick = ["trainer.max_epochs=1", "data.image_size=16"] * (words[1] == "train")
+        flags = [word for word in words[2:] if word == "--multirun"]
+        assert command(words[1], *flags, *(word for word in words[2:] if word not in flags), *quick) == 0, line
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(page, names, tmp_path):
+    for block in BLOCK.finditer(page.read_text()):
+        if block["file"]:
+            write(tmp_path, {block["file"]: block["code"]})
+        elif block["kind"] == "python" and not block["note"]:
+            exec(compile(block["code"], str(page), "exec"), dict(names))
+        elif block["kind"] == "sh" and not block["note"]:
+            for line in block["code"].splitlines():
+                run_line(line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_every_option_is_listed_with_its_default():
+    listed = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    assert listed == [(field.name, repr(field.default).replace("'", '"')) for field in dataclasses.fields(Options)]
