@@ -1,6 +1,8 @@
 """The fields of a sample, and the column names that conventionally stand for them."""
 
+import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 
 from datamodules.errors import DataError, suggest
@@ -39,6 +41,11 @@ PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
 def plain(name: str) -> str:
     """A name without its letter case and spacing: "File Name" is "file_name"."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def composed(name: str) -> str:
+    """macOS stores "ä" as two characters; ids and class names are the same wherever the data was copied."""
+    return name if name.isascii() else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def conventional(name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, OptionError, some
-from datamodules.fields import LABEL
+from datamodules.fields import LABEL, composed
 from datamodules.options import LabelType
 from datamodules.skipped import Skipped
 from datamodules.table import Column, JsonValues, MultiHot, Numbers, Table, Values
@@ -23,7 +24,7 @@ _PART = 1 << 20
 _WHOLE = re.compile(r"[+-]?[0-9]+(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _WITH_COMMA = re.compile(r"[+-]?[0-9.]+,[0-9.,]+")
-_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
+_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?")
 
 Label = str | tuple[str, ...] | None
 
@@ -109,10 +110,10 @@ def _label(value: Any) -> Label:
         except (SyntaxError, ValueError):
             return str(value).strip()
     if isinstance(value, list):
-        return tuple(name for each in value if (name := str(each).strip()))
+        return tuple(name for each in value if (name := composed(str(each).strip())))
     if isinstance(value, dict):
         raise DataError(f"A label is a name, a number or a list, not {value!r}. Map another column to 'label'.")
-    return None if value is None else str(value).strip() or None
+    return None if value is None else composed(str(value).strip()) or None
 
 
 def _without_no_numbers(columns: dict[str, _Distinct]) -> dict[str, _Distinct]:
@@ -131,7 +132,7 @@ def _labelled_rows(table: Table, split: str, column: _Distinct, skipped: Skipped
     if None not in column.labels and column.labels != ["-1"]:
         return table
     missing = table.selected(np.array([label in (None, "-1") for label in column.labels])[column.codes])
-    if missing.all() or split == "predict":
+    if (missing.all() and split != "train") or split == "predict":
         return table.with_column(LABEL, None)
     missing = table.selected(np.array([label is None for label in column.labels])[column.codes])
     for index in np.flatnonzero(missing).tolist():
@@ -237,10 +238,10 @@ def _class_map(names: dict[str, set[str]], classes: Sequence[str] | None) -> tup
 def _check_spelling(names: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        twin = seen.setdefault(name.casefold(), name)
+        twin = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
         if twin != name and len(name) > 1:
             raise DataError(
-                f"The labels {twin!r} and {name!r} differ only in letter case. "
+                f"The labels {twin!r} and {name!r} differ only in letter case or the like. "
                 "Spell them alike, or list both in classes= if they are different classes."
             )
 

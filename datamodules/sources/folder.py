@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.errors import DataError, some
-from datamodules.fields import ID, IMAGE, LABEL, is_image_name
+from datamodules.fields import ID, IMAGE, LABEL, composed, is_image_name
 from datamodules.labels import check_all_trained, sorted_names
 from datamodules.sources import listing
 from datamodules.table import Numbers, Table
@@ -51,7 +51,7 @@ def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
         files = [name for name in everything if accepts(root, name)]
         # An empty folder keeps its index; one that holds only other files, such as annotations, is no class.
         if files or not everything:
-            found.setdefault(listing.composed(each.name), []).extend(files)
+            found.setdefault(composed(each.name), []).extend(files)
     loose = [name for name in listing.walk(root, below(folder), deep=False) if accepts(root, name)]
     if loose and any(found.values()):
         raise DataError(

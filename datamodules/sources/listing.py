@@ -2,14 +2,13 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.fields import is_image_name, split_named
+from datamodules.fields import composed, is_image_name, split_named
 from datamodules.files import PathLike, absolute
 from datamodules.table import Files, Values, unique_ids
 
@@ -95,11 +94,6 @@ def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, 
         if splits.setdefault(split, folder) != folder:
             raise DataError(f"{splits[split]} and {folder} are both the {split} split. Merge them, or move one away.")
     return splits
-
-
-def composed(name: str) -> str:
-    """macOS stores "ä" as two characters; ids and class names are the same wherever the data was copied."""
-    return name if name.isascii() else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def files(root: Path, names: Sequence[str]) -> Files:

@@ -9,7 +9,18 @@ from pathlib import Path
 import pyarrow as pa
 
 from datamodules.errors import DataError, some
-from datamodules.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, MASK, TEXT, conventional, is_image_name, plain
+from datamodules.fields import (
+    CONDITIONING,
+    ID,
+    IMAGE,
+    IMAGE_FIELDS,
+    MASK,
+    TEXT,
+    composed,
+    conventional,
+    is_image_name,
+    plain,
+)
 from datamodules.progress import track
 from datamodules.skipped import Skipped
 from datamodules.sources import listing
@@ -108,7 +119,7 @@ def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] = _
     prefix = os.path.relpath(folder, root)
     for name in listing.walk(folder):
         if listing.is_picture(folder, name) if field in IMAGE_FIELDS else name.lower().endswith(suffixes):
-            stem = os.path.splitext(listing.composed(name))[0]
+            stem = os.path.splitext(composed(name))[0]
             stem = os.path.splitext(stem)[0] if is_image_name(stem) and field != IMAGE else stem  # "1.png.txt"
             path = os.path.normpath(os.path.join(prefix, name))
             if found.setdefault(stem, path) != path:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from datamodules.errors import DataError
+from datamodules.fields import composed
 from datamodules.sources.index import derived
-from datamodules.sources.listing import composed, is_litter
+from datamodules.sources.listing import is_litter
 from datamodules.storage import File, LocalFile, RemoteFile
 from datamodules.table.images import MAX_FILE_BYTES
 

@@ -121,6 +121,7 @@ def test_raw_tsv_keeps_its_quotes_and_csv_numbers_are_numbers():
     [
         (["3", "0", "1.0"], {}, [3, 0, 1], ["0", "1", "2", "3"]),
         (["0.5", "2", "-1e1"], {}, [0.5, 2, -10], None),
+        (["bär", "ba\u0308r", "x"], {}, [0, 0, 1], ["bär", "x"]),
         (["NA", "null", "none"], {}, [0, 2, 1], ["NA", "none", "null"]),
         (["1990", "2000", "2001"], {"label_type": "regression"}, [1990, 2000, 2001], None),
         (['"1,5"', "2", "3"], {"label_type": "regression"}, [1.5, 2, 3], None),
@@ -153,6 +154,7 @@ def test_kinds_of_label(cells, options, labels, classes):
         ("image,label\nimg/a.png,x\nimg/gone.png,x\n", r"gone.png \(.*list.csv, line 3\): No such file"),
         ("image,label,Label\nimg/a.png,x,y\n", "two columns are named"),
         ("image,label\nimg/a.png,Cat\nimg/a.png,cat\n", "differ only in letter case"),
+        ("image,label\nimg/a.png,\n", "the label is missing"),
         ("image;label\nimg/a.png;1,5\n", "decimal number or a list"),
         ("image,label\nimg/a.png,1.5\nimg/a.png,big\n", "mix numbers"),
         ("image,label\nimg/a.png,-1\nimg/a.png,1\n", "cannot be a class index"),
