@@ -58,8 +58,7 @@ def samples(options: Options, table: Table, shaped: Shaping, transform: Any, usu
     if any(isinstance(column, Items) for column in table.columns.values()):
         if options.buckets:
             raise OptionError("buckets needs image files, whose sizes it reads from their headers.")
-        pipelines = tuple(Pipeline.of(transform, (), takes=form) for form in (Form.PIL, Form.BYTES))
-        return ItemSamples(table, shaped, None if transform is None else pipelines)
+        return ItemSamples(table, shaped, transform)
     mask_format = MaskFormat.of(options.mask_values, options.ignore_index)
     if MASK in table.images and not mask_format.ids:
         _check_masks(table, mask_format)
@@ -98,17 +97,17 @@ def order(options: Options, dataset: Samples, training: bool) -> Order:
 
 def _check_masks(table: Table, mask_format: MaskFormat) -> None:
     """Black-and-white masks would train on nothing but background, with their objects ignored."""
-    seen: set[int] = set()
+    counts = np.zeros(256, np.int64)
     for row in table.rows_at(np.arange(len(table))[:: -(-len(table) // _MASKS_TO_LOOK_AT) or 1]).tolist():
-        try:
-            seen |= set(np.unique(mask_format.decode(table.images[MASK].read(row)).pixels).tolist())
-        except (OSError, ValueError, SyntaxError):
-            continue  # loading will report it
-        if seen - {0, 255}:
-            return
-    if 255 in seen:
+        with suppress(OSError, ValueError, SyntaxError):  # loading will report it
+            counts += np.bincount(
+                mask_format.decode(table.images[MASK].read(row)).pixels[..., 0].ravel(), minlength=256
+            )
+    between = counts[1:255]
+    # Smoothed edges leave many other values, each on few pixels.
+    if counts[255] and (not between.any() or (np.count_nonzero(between) > 16 and between.max() < counts[255] / 20)):
         raise DataError(
-            f"Masks such as {table.images[MASK].name(0)} hold only 0 and 255, and 255 is not a class id. "
+            f"Masks such as {table.images[MASK].name(0)} are black and white, and 255 is not a class id. "
             "Set mask_values={0: 0, 255: 1}, or {0: 0, 255: 255} if 255 does mean ignore."
         )
 

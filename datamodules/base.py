@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -14,10 +15,11 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from datamodules import assembly
-from datamodules.catalogue import Catalogue
+from datamodules.catalogue import CATALOGUE_OPTIONS, Catalogue
 from datamodules.collate import Collate
 from datamodules.errors import DataError, OptionError, some, suggest
 from datamodules.fields import LABEL
+from datamodules.fingerprint import is_resplit
 from datamodules.images.cache import PixelCache
 from datamodules.images.passes import Form
 from datamodules.images.recipe import Recipe, parse
@@ -37,6 +39,8 @@ from datamodules.sampling.order import Order
 from datamodules.skipped import Skipped
 from datamodules.splits import SPLITS
 from datamodules.table import Stream, Table
+
+log = logging.getLogger(__name__)
 
 AnyLoader = TypeVar("AnyLoader", bound=Loader)
 
@@ -77,7 +81,7 @@ class DataModule(Options, LightningDataModule):
 
     def _forget(self) -> None:
         self._catalogue: Catalogue | None = None
-        self._datasets: dict[str, tuple[tuple[Any, ...], Samples | None]] = {}
+        self._datasets: dict[str, Samples] = {}
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     def setup(self, stage: str | None = None) -> None:
@@ -86,6 +90,9 @@ class DataModule(Options, LightningDataModule):
             self.check_options()
             self._adopt(self._read_catalogue())
         self._job.agree(self._ready().fingerprint, again=self._job.trainer is not None)
+        trainer, cursor = self._job.trainer, self._cursor
+        if trainer and stage == "fit" and cursor.loop and cursor.loop.belongs_to(trainer):
+            cursor.load_state_dict(self.state_dict())  # a second fit goes on as a resumed one would
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in self._loaders:
@@ -160,13 +167,17 @@ class DataModule(Options, LightningDataModule):
         self._use_classes(state_dict["classes"])
         if self._job.trainer is None or self._job.trainer.state.fn == "fit":
             self._cursor.load_state_dict(state_dict)
+        elif is_resplit(state_dict["data"], self._ready().fingerprint):
+            log.warning("The data is split otherwise than for the checkpoint, so this may score its training samples.")
 
     def with_options(self, **options: Any) -> Self:
         """A copy with other values for some options, which reads the data anew."""
         twin = copy.copy(self)
-        vars(twin).update(options, trainer=None, _given_classes=options.get("classes", self._given_classes))
+        for name in options.keys() - (known := [field.name for field in fields(self)]):
+            raise OptionError(f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}")
+        for name, value in options.items():
+            setattr(twin, name, value)
         twin.check_options()
-        twin._start_job()
         return twin
 
     def save_hyperparameters(self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True) -> None:
@@ -198,13 +209,9 @@ class DataModule(Options, LightningDataModule):
         if split not in self.tables:
             remedy = f"Give {split} data, or set {split}_split." if split in ("val", "test") else "Give it some."
             raise DataError(f"{type(self).__name__} has no {split} split. {remedy}")
-        # Users swap transforms between epochs, for progressive resizing.
-        settings = self.train_transform, self.eval_transform, self.image_size, self.sample_transform, self.as_tuple
-        made_with, dataset = self._datasets.get(split, ((), None))
-        if dataset is None or any(then is not now for then, now in zip(made_with, settings, strict=True)):
-            dataset = self._samples(split, self.tables[split])
-            self._datasets[split] = settings, dataset
-        return dataset
+        if split not in self._datasets:
+            self._datasets[split] = self._samples(split, self.tables[split])
+        return self._datasets[split]
 
     def _samples(self, split: str, table: Table) -> Samples:
         shaping = assembly.shaping(self, table, split, None if split == "predict" else self.usual_tuple)
@@ -241,6 +248,8 @@ class DataModule(Options, LightningDataModule):
         batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
         plan: Plan
         if split in self.streams:
+            if training and (self.sampler is not None or self.sample_weights is not None):
+                raise OptionError("A stream can only be read in order, so it takes no sampler or sample_weights.")
             plan = StreamPlan(self._job, batch_size, training, self.streams[split])
         else:
             plan = TablePlan(self._job, batch_size, training, dataset, self._order(split, dataset))
@@ -271,7 +280,7 @@ class DataModule(Options, LightningDataModule):
 
     def _adopt(self, catalogue: Catalogue) -> None:
         self._catalogue, self._datasets = catalogue.under(self._trained_classes), {}
-        self.classes = self._catalogue.classes
+        vars(self)["classes"] = self._catalogue.classes
 
     def _use_classes(self, classes: Sequence[str] | None) -> None:
         self._trained_classes = None if classes is None else list(classes)
@@ -298,7 +307,22 @@ class DataModule(Options, LightningDataModule):
                 "This Trainer is from the pytorch_lightning package, which cannot be mixed with lightning's modules. "
                 "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
             )
+        if isinstance(getattr(DataModule, name, None), property) and name.endswith(("_dataset", "num_classes")):
+            raise OptionError(f"{name} comes from the data. Set subset= or classes=, or use DatasetDataModule.")
         super().__setattr__(name, value)
+        if name in self.__dataclass_fields__ and "_loaders" in vars(self):
+            # Options may change after setup, as transforms do for progressive resizing.
+            self._datasets, self.skipped.allowed = {}, self.on_error == "skip"
+            if name == "classes":
+                self._given_classes = value
+            if name in CATALOGUE_OPTIONS or not hasattr(Options, name):
+                self._catalogue = None
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__setstate__({**self.__getstate__(), "trainer": None})
+        twin._start_job()
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank reads the data again, which maps its indexes instead of copying them."""

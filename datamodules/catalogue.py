@@ -13,6 +13,10 @@ from datamodules.seeding import random_states_kept
 from datamodules.skipped import Skipped
 from datamodules.table import Stream, Table
 
+CATALOGUE_OPTIONS = (
+    "classes label_type val_split test_split split_seed stratify group_by folds fold split_file subset".split()
+)
+
 
 @dataclass(frozen=True)
 class Catalogue:
@@ -34,8 +38,10 @@ class Catalogue:
             raise DataError(f"The {empty[0]} data has no samples.")
         own = labels.encode(own, classes, options.label_type, skipped)
         for name in (*IMAGE_FIELDS, LABEL, TEXT) if {"train", "val"} <= own.keys() and options.val_split != 0 else ():
-            if name in own["train"].columns and name not in own["val"].columns and own["val"].images:
-                raise DataError(f"The val data has no {name}, which train has. Add it, or set val_split=0.")
+            lacking = [split for split in ("train", "val") if name not in own[split].columns]
+            # Training without labels, to validate with them, is a method; the same with masks is a mistake.
+            if own["val"].images and (lacking == ["val"] or (lacking == ["train"] and name in IMAGE_FIELDS)):
+                raise DataError(f"Of train and val, {lacking[0]} alone has no {name}. Add it, or set val_split=0.")
         tables = splits.split(own, options)
         source = next(
             name for name in ("predict", "test", "val", "train") if name in own or name in tables.keys() & {"test"}

@@ -29,7 +29,7 @@ class Collate:
         if isinstance(first, Mapping):
             keys = dict.fromkeys(key for sample in samples for key in sample)
             return self.fields({key: [sample.get(key) for sample in samples] for key in keys})
-        if _equally_long(samples):
+        if _equally_long(samples) and not (isinstance(first, list) and _is_numeric(first)):
             members = self._combined(dict(enumerate(zip(*samples, strict=True)))).values()
             return first._make(members) if hasattr(first, "_make") and len(members) == len(first) else tuple(members)
         members = self._combined({None: samples}).values()

@@ -24,7 +24,7 @@ _NAMES = {
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names.split()}
 _SPLITS = {
-    "train": "train training",
+    "train": "train training restval",
     "val": "val valid validation validate dev eval",
     "test": "test testing",
     "predict": "predict pred prediction unlabeled unlabelled",
@@ -36,6 +36,7 @@ IMAGE_SUFFIXES = tuple(
 )
 # Pictures that Pillow reads only with a plugin. They count as samples, so that none is dropped in silence.
 PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
+SUFFIX_PATTERN = "|".join(map(re.escape, IMAGE_SUFFIXES + PLUGIN_SUFFIXES))
 
 
 def plain(name: str) -> str:
@@ -46,6 +47,10 @@ def plain(name: str) -> str:
 def composed(name: str) -> str:
     """macOS stores "ä" as two characters; ids and class names are the same wherever the data was copied."""
     return name if name.isascii() else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def names_of(field: str) -> list[str]:
+    return _NAMES[field].split()
 
 
 def conventional(name: str) -> str | None:
@@ -81,8 +86,8 @@ def assign(
     if len(pair) == 2 and is_open(IMAGE) and is_open(CONDITIONING):
         take(CONDITIONING, pair[0])
         take(IMAGE, pair[1])
-    for field, names_of_field in _NAMES.items():
-        candidates = [name for wanted in names_of_field.split() for name in unused if plain(name) == wanted]
+    for field in _NAMES:
+        candidates = [name for wanted in names_of(field) for name in unused if plain(name) == wanted]
         if candidates and is_open(field):
             take(field, max(candidates, key=holds_images) if field in IMAGE_FIELDS else candidates[0])
     if LABEL in fields and is_open(MASK) and holds_images(fields[LABEL]):
@@ -106,9 +111,13 @@ def present(columns: Mapping[str, str | None] | None, names: Iterable[str], spli
     known = {plain(name) for name in names}
     optional = split in ("test", "predict")
     pairs = (columns or {}).items()
-    return {field: name for field, name in pairs if not optional or field == IMAGE or plain(str(name)) in known}
+    return {
+        field: name
+        for field, name in pairs
+        if not optional or field == IMAGE or name is None or plain(str(name)) in known
+    }
 
 
 def split_named(name: str) -> str | None:
     """The split that a folder or the like is named after, in any usual spelling."""
-    return _SPLIT_OF.get(re.sub(r"^seg_|_?(set|data|images|20\d\d)$", "", plain(name)))
+    return _SPLIT_OF.get(re.sub(r"_?(set|data|images|20\d\d)$", "", plain(name)).rpartition("_")[2])

@@ -31,6 +31,12 @@ def changes(then: Fingerprint, now: Fingerprint) -> str:
     return "; ".join(found)
 
 
+def is_resplit(then: Fingerprint, now: Fingerprint) -> bool:
+    """Whether this looks like the same data under another split."""
+    totals = {sum(int(each["samples"]) for each in side.values()) for side in (then, now)}
+    return len(totals) == 1 and "train" in then.keys() & now.keys() and then["train"]["ids"] != now["train"]["ids"]
+
+
 def _of_table(table: Table) -> dict[str, int | str]:
     labels = table.class_indices
     if labels is None and LABEL in table.columns:

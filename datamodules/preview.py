@@ -36,7 +36,7 @@ def _has(values: Any, count: int) -> bool:
 def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image], str]:
     source = dataset.parts[int(sample[PART])] if isinstance(dataset, MixedSamples) else dataset
     pipelines = getattr(source, "pipelines", None)
-    image = _fit(as_pil(sample[IMAGE], pipelines and pipelines[0].normalize))
+    image = _fit(as_pil(sample[IMAGE], pipelines[0].normalize if pipelines else None))
     pictures, notes = [image], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
     if sample.get(CONDITIONING) is not None:
         pictures.insert(0, _fit(as_pil(sample[CONDITIONING])))

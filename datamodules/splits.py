@@ -18,6 +18,7 @@ from datamodules.errors import OptionError, some
 from datamodules.fields import ID, IMAGE, LABEL
 from datamodules.files import absolute
 from datamodules.hashing import Hashes, digest, has_repeats, hash_strings, keyed
+from datamodules.labels import check_all_trained
 from datamodules.options import Options
 from datamodules.table import Table
 from datamodules.table.columns import Rows
@@ -70,7 +71,18 @@ def _assignment(table: Table, val: int, options: Options) -> tuple[npt.NDArray[n
         # A new sample joins the split of its group, and else train.
         of_unit = np.full(len(units.sizes), TRAIN, np.int8)
         of_unit[units.spread(np.arange(len(of_unit)))[pinned >= 0]] = pinned[pinned >= 0]
-        return np.where(pinned >= 0, pinned, units.spread(of_unit)), f"pinned by {path}"
+        assignment = np.where(pinned >= 0, pinned, units.spread(of_unit))
+        if (
+            (labels := table.class_indices) is not None
+            and table.classes
+            and options.group_by is None
+            and options.stratify
+        ):
+            present = {name: np.unique(labels[assignment == code]).tolist() for code, name in enumerate(SPLITS)}
+            check_all_trained(
+                {name: {table.classes[index] for index in each} for name, each in present.items()}, "set stratify=False"
+            )
+        return assignment, f"pinned by {path}"
 
     test = units.take(_count(options.test_split or 0, len(table)), units.spare, from_back=True)
     if options.folds:

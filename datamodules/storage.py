@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
 from braceexpand import braceexpand
@@ -145,10 +145,18 @@ class _Ranges(io.RawIOBase):
         return len(data)
 
 
-def find_files(locations: Locations, suffixes: tuple[str, ...], options: Mapping[str, Any] | None = None) -> list[File]:
+class Found(NamedTuple):
+    """`folder` is where the patterns' fixed parts agree, so it stays the same as more files come to match."""
+
+    files: list[File]
+    folder: str
+
+
+def find_files(locations: Locations, suffixes: tuple[str, ...], options: Mapping[str, Any] | None = None) -> Found:
     """The files that paths, URLs, globs or brace patterns name; of a folder, those with one of the suffixes."""
     given: list[PathLike] = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
     files: list[File] = []
+    fixed: list[str] = []
     for location in (os.fspath(each).removeprefix("file://") for each in given):
         for pattern in [location] if os.path.exists(location) else braceexpand(location, escape=False):
             found = _remote(pattern, suffixes, options or {}) if is_url(pattern) else _local(pattern, suffixes)
@@ -156,7 +164,12 @@ def find_files(locations: Locations, suffixes: tuple[str, ...], options: Mapping
                 shown = without_secrets(pattern) if is_url(pattern) else absolute(pattern)
                 raise DataError(f"Found no file at {shown}. Check the path.")
             files += found
-    return files
+            whole = without_secrets(pattern) if is_url(pattern) else str(absolute(pattern))
+            fixed.append(whole if whole == found[0].title else re.split(r"[*?\[]", f"{whole}/")[0])
+    if not files:
+        raise DataError("A split was given an empty list of files.")
+    names = fixed + [each.title for each in files]
+    return Found(files, common_folder(min(names), max(names)))
 
 
 def _local(pattern: str, suffixes: tuple[str, ...]) -> list[File]:

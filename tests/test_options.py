@@ -65,3 +65,14 @@ def test_normalising_on_the_device_gives_the_same_batches(tmp_path, options):
         if isinstance(batch, dict):
             del batch["id"], batch["text"]
     torch.testing.assert_close(plain, late, rtol=0, atol=0, check_stride=True)
+
+
+def test_options_may_change_after_setup(tmp_path):
+    data = folder(class_folders(tmp_path, 12), shuffle=False)
+    assert len(data.dataset("train")) == 12
+    data.val_split, data.target_transform = 3, lambda index: -index
+    assert (len(data.dataset("train")), data.first_batch("val")["label"].tolist()) == (9, [0, -1, -2])
+    with pytest.raises(OptionError, match="Did you mean 'batch_size'"):
+        data.with_options(batchsize=2)
+    with pytest.raises(OptionError, match="subset="):
+        data.train_dataset = []

@@ -127,7 +127,7 @@ def test_a_split_file_as_a_spreadsheet_saves_it(tmp_path):
         class_folders(tmp_path / "data", 3),
         {"../split.csv": "\ufeffMy split;\r\nID;Split\r\na/000.jpg;Validation\r\n;\r\nb/001.jpg;TRAIN\r\n"},
     )
-    assert ids_of(folder("data", val_split=None, split_file="split.csv")) == {
+    assert ids_of(folder("data", val_split=None, stratify=False, split_file="split.csv")) == {
         "train": ["b/001.jpg", "c/002.jpg"],
         "val": ["a/000.jpg"],
     }
@@ -138,6 +138,7 @@ def test_a_split_file_as_a_spreadsheet_saves_it(tmp_path):
     [
         ("id,split\na/000.jpg,trian\n", "line 2.*Did you mean 'train'"),
         ("id,split\na/000.jpg,val\na/000.jpg,train\n", "line 3.*two splits"),
+        ("id,split\na/000.jpg,val\n", "'a', which train has not"),
         ("id,split\nother.jpg,val\n", "none of this data's ids"),
         ("id,split,format_version\na/000.jpg,val,2\n", "upgrade"),
     ],

@@ -4,5 +4,8 @@ defaults:
   - override /data: image_folder
   - override /model: timm
 
+model:
+  lr: 0.002
+
 trainer:
-  max_epochs: 5
+  max_epochs: 8

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from datamodules.fields import CONDITIONING, IMAGE, MASK
+from datamodules.images.masks import ID_LIMIT
 
+_BELOW = -ID_LIMIT - 1000
 _LINEAR = 1  # cv2.INTER_LINEAR
 
 
@@ -26,13 +28,13 @@ class Albumentations:
     def __call__(self, images: dict[str, Any], seed: int) -> dict[str, Any]:
         inputs = {"image": np.array(images[IMAGE])}
         if MASK in images:
-            # Negative ids tell the mask's own pixels from padding, whatever the pipeline fills with.
-            inputs["mask"] = (-1 - images[MASK].numpy()).astype(np.int32)
+            # Ids far below zero tell the mask's own pixels from padding, whatever the pipeline fills with.
+            inputs["mask"] = (_BELOW - images[MASK].numpy()).astype(np.int32)
         result = _run(self._pipeline, inputs, seed)
         out = {IMAGE: _channels_first(result["image"])}
         if MASK in images:
             mask = torch.as_tensor(result["mask"]).long()
-            out[MASK] = torch.where(mask < 0, -1 - mask, self._ignore_index)
+            out[MASK] = torch.where(mask < _BELOW + ID_LIMIT, _BELOW - mask, self._ignore_index)
         if CONDITIONING in images:
             inputs["mask"] = images[CONDITIONING].permute(1, 2, 0).contiguous().numpy()
             moved = torch.as_tensor(_run(self._smooth, inputs, seed)["mask"])

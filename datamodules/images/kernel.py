@@ -217,7 +217,8 @@ def _mix(planes: Floats, stride: int, colours: Floats) -> None:
     red, green, blue = colours[MIX, 0], colours[MIX, 1], colours[MIX, 2]
     for x in range(stride):
         others = green * planes[np.uint64(stride + x)] + blue * planes[np.uint64(2 * stride + x)]
-        planes[x] = np.rint(red * planes[x] + others)
+        value = np.rint(red * planes[x] + others)
+        planes[x] = value - np.float32(1 << 24) * (value >= 1 << 23)  # a mask's three bytes have a sign
 
 
 @njit(inline="always")

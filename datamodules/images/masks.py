@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from PIL import ImageColor
+from PIL import Image, ImageColor
 
 from datamodules.errors import DataError, OptionError
 from datamodules.images import png
@@ -18,7 +19,7 @@ Ids = npt.NDArray[np.int64]
 MaskValues = Mapping[Any, int] | Sequence[Any]
 
 PLACE_VALUES = (1, 256, 65536)
-ID_LIMIT = 1 << 24
+ID_LIMIT = 1 << 23  # three bytes, with a sign
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,27 @@ class MaskFormat:
 
     @classmethod
     def of(cls, mask_values: MaskValues | None, ignore_index: int) -> "MaskFormat":
-        given = mask_values or {}
+        given = {} if mask_values is None else mask_values
         pairs = given.items() if isinstance(given, Mapping) else [(value, id) for id, value in enumerate(given)]
-        if not all(isinstance(id, int) and 0 <= id < ID_LIMIT for id in (ignore_index, *(id for _, id in pairs))):
-            raise OptionError(f"Class ids and ignore_index must be whole numbers from 0 to {ID_LIMIT - 1}.")
-        colours = not all(str(value).isdigit() for value, _ in pairs)
-        ids = [(_packed_colour(value) if colours else int(value), id) for value, id in pairs]
-        return cls(tuple(sorted(ids)), colours, ignore_index, wide=ignore_index > 255)
+        if not all(isinstance(id, Integral) and abs(id) < ID_LIMIT for id in (ignore_index, *(id for _, id in pairs))):
+            raise OptionError(f"Class ids and ignore_index must be whole numbers below {ID_LIMIT}.")
+        colours = not all(str(value).lstrip("-").isdigit() for value, _ in pairs)
+        ids = [(_packed_colour(value) if colours else int(value), int(id)) for value, id in pairs]
+        return cls(tuple(sorted(ids)), colours, ignore_index, wide=not 0 <= ignore_index <= 255)
+
+    @property
+    def ids_are_exact(self) -> bool:
+        """A black-and-white mask may have smoothed edges, whose greys go to the nearer of the two."""
+        return self.colours or [value for value, _ in self.ids] != [0, 255]
 
     def decode(self, data: bytes) -> Picture:
         if not self.colours and (plain := png.decode_png(data, (png.GREY, png.PALETTE))) is not None:
             return Picture.of(pack(self._look_up(plain[..., 0], lossy=False) if self.ids else plain[..., 0], self.wide))
         image = open_image(data)
-        if self.colours or len(image.getbands()) > 1:
+        lossy = image.format == "JPEG" or data[12:16] == b"VP8 "
+        if _is_drawn_in_alpha(image):
+            values = np.asarray(image.getchannel("A"))
+        elif self.colours or len(image.getbands()) > 1:
             rgb = np.asarray(image.convert("RGB"))
             if not self.colours and (rgb != rgb[..., :1]).any():
                 raise DataError("the mask is in colour; give each colour's class id in mask_values")
@@ -54,28 +63,36 @@ class MaskFormat:
         else:
             values = np.asarray(image)
         if self.ids:
-            values = self._look_up(values, lossy=image.format == "JPEG" and not self.colours)
-        elif image.format == "JPEG":
-            raise DataError("JPEG blurs class ids; list the intended values in mask_values, or save masks as PNG")
+            values = self._look_up(values, lossy=lossy and not self.colours)
+        elif lossy:
+            raise DataError("its format blurs class ids; list the intended values in mask_values, or save masks as PNG")
         return Picture.of(upright(pack(values, self.wide), orientation_of(image)))
 
     def _look_up(self, values: npt.NDArray[Any], lossy: bool) -> Ids:
         known, ids = np.array(self.ids).T
         nearest = np.searchsorted((known[:-1] + known[1:]) / 2, values)
         strays = values[known[nearest] != values]
-        if len(strays) and not lossy:
+        if len(strays) and not lossy and self.ids_are_exact:
             stray = int(strays[0])
             raise DataError(f"{as_colour(stray) if self.colours else stray} is in the mask but not in mask_values")
         found: Ids = ids[nearest]
         return found
 
 
+def _is_drawn_in_alpha(image: Image.Image) -> bool:
+    if "A" not in image.getbands():
+        return False
+    *colours, alpha = (len(set(band.getextrema())) for band in image.split())
+    return alpha > 1 and max(colours) == 1
+
+
 def pack(ids: npt.NDArray[Any], wide: bool) -> Pixels:
-    if ids.dtype.kind == "f" or not 0 <= ids.min() <= ids.max() < ID_LIMIT:
-        raise DataError(f"class ids must be whole numbers from 0 to {ID_LIMIT - 1}; map others with mask_values")
-    if ids.max() < 256 and not wide:
+    least, most = ids.min(), ids.max()
+    if not -ID_LIMIT < least <= most < ID_LIMIT or (ids.dtype.kind == "f" and (ids % 1).any()):
+        raise DataError(f"class ids must be whole numbers below {ID_LIMIT}; map others with mask_values")
+    if least >= 0 and most < 256 and not wide:
         return ids.astype(np.uint8)[..., None]
-    return np.ascontiguousarray(ids.astype("<u4")[..., None].view(np.uint8)[..., :3])
+    return np.ascontiguousarray(ids.astype("<i4")[..., None].view(np.uint8)[..., :3])
 
 
 def unpack(pixels: Pixels) -> Ids:
@@ -84,7 +101,7 @@ def unpack(pixels: Pixels) -> Ids:
 
 
 def as_colour(id: int) -> tuple[int, int, int]:
-    return id & 255, id >> 8 & 255, id >> 16
+    return id & 255, id >> 8 & 255, id >> 16 & 255
 
 
 def _packed_colour(value: Any) -> int:

@@ -24,6 +24,10 @@ _PHOTOMETRIC = frozenset(
     "RandomInvert RandomPhotometricDistort RandomPosterize RandomSolarize ToDtype ToImage ToPILImage ToPureTensor "
     "ToTensor".split()
 )
+_AUGMENTING = frozenset(
+    "AugMix AugMixAugment AutoAugment ElasticTransform RandAugment RandomAffine RandomHorizontalFlip RandomPerspective "
+    "RandomRotation RandomVerticalFlip TrivialAugmentWide".split()
+)
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 
 
@@ -64,13 +68,24 @@ def _geometry_of(parts: Iterable[Part]) -> list[Part]:
     return kept
 
 
+def changes_only_colour(transform: Any) -> bool:
+    return _is_all_among(transform, _PHOTOMETRIC)
+
+
+def only_augments(transform: Any) -> bool:
+    """Whether an image has the same size and scale of values without this step."""
+    return _is_all_among(transform, _PHOTOMETRIC | _AUGMENTING)
+
+
+def _is_all_among(transform: Any, names: frozenset[str]) -> bool:
+    if known_name(transform) in _CONTAINERS:
+        return all(_is_all_among(each, names) for each in transform.transforms)
+    return known_name(transform) in names
+
+
 def _is_geometric(transform: Any) -> bool:
-    name = known_name(transform)
-    kinds = {_is_geometric(each) for each in transform.transforms} if name in _CONTAINERS else set()
-    if name in _GEOMETRIC or kinds == {True}:
-        return True
-    if name in _PHOTOMETRIC or kinds == {False}:
-        return False
+    if _is_all_among(transform, _GEOMETRIC) or changes_only_colour(transform):
+        return not changes_only_colour(transform)
     raise OptionError(
         f"{type(transform).__name__} is not known to change only geometry or only colour, so it could misalign "
         "the pair. Apply it in sample_transform, which gets the whole sample."

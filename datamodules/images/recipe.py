@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torchvision import tv_tensors
 
 from datamodules.hashing import digest
 from datamodules.images.passes import Form, Output, Pass, Step
@@ -25,6 +26,7 @@ class Part:
     number: int
     steps: tuple[Step, ...] = ()
     after: Output | None = None
+    marked: bool = False  # it follows ToImage, and may look for the type that this gives
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Fused:
         return Pass.split(self.steps, self.output)
 
     def __call__(self, image: Any, seed: int) -> Any:
-        if not self.steps and self.output == Output(self.takes):
+        has_form = isinstance(image, Image.Image if self.takes is Form.PIL else torch.Tensor)
+        if has_form and not self.steps and self.output == Output(self.takes):
             return image
         if picture := _as_picture(image, self.takes):
             return finish(picture, self.passes, seed)
@@ -54,10 +57,14 @@ class Fused:
 class Unchanged:
     transform: Transform
     number: int
+    marked: bool = False
 
     def __call__(self, image: Any, seed: int) -> Any:
         # Seeding each step lets the images of a pair draw alike, whatever other steps one of them has.
         torch.default_generator.manual_seed(digest(seed, self.number))
+        if self.marked and type(image) is torch.Tensor and image.ndim == 3:
+            image = self.transform(tv_tensors.Image(image))
+            return image.as_subclass(torch.Tensor) if isinstance(image, tv_tensors.Image) else image
         return self.transform(image)
 
 
@@ -74,7 +81,7 @@ class Recipe:
         rest: list[Fused | Unchanged] = []
         for part in parts:
             if part.after is None:
-                rest.append(Unchanged(part.transform, part.number))
+                rest.append(Unchanged(part.transform, part.number, part.marked))
                 form = current.output.form
                 current = Fused(form, (), Output(form))
                 continue
@@ -125,10 +132,12 @@ class Recipe:
 def parse(transform: Any, takes: Form = Form.PIL) -> list[Part]:
     parts = []
     state: Output | None = Output(takes)
+    marked = False
     for number, each in enumerate(flatten(transform), start=1):
         steps = state and geometry(each, state)
         after = state if steps else state and conversion(each, state)
-        parts.append(Part(each, number, tuple(replace(step, number=number) for step in steps or ()), after))
+        parts.append(Part(each, number, tuple(replace(step, number=number) for step in steps or ()), after, marked))
+        marked = known_name(each) == "ToImage" or (marked and known_name(each) != "ToPureTensor")
         if after or not state:
             state = after
         else:

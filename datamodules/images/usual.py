@@ -9,6 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules.fields import CONDITIONING, MASK, TEXT
+from datamodules.images.pairs import only_augments
 from datamodules.images.picture import Size
 from datamodules.images.recipe import Recipe, parse
 from datamodules.images.recognise import flatten, known_name
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
 _CONVERSIONS = (*_TO_TENSOR, "Grayscale", "RGB", "ToPILImage")
+_KEPT = ("Resize", "CenterCrop", "Pad", *_CONVERSIONS)
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,8 @@ class Usual:
     def transform(self, training: bool, size: Size | None, other: Any, geometry: bool) -> v2.Compose:
         """It follows the user's `other` transform, if there is one, so that both give the model the same."""
         conversions = [step for step in flatten(other) if known_name(step) in _CONVERSIONS]
+        warn_of_unknown_steps(other)
         if not is_followable(other):
-            if other is not None:
-                log.warning("Only one transform is given, and the usual recipe cannot follow its steps. Give both.")
             conversions = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
         elif size is None and not training:
             return self.without_chance(other)
@@ -69,9 +70,9 @@ class Usual:
                 steps += self.sized((step.size[0], step.size[-1]))._geometry(training=False)
             elif name == "RandomCrop":
                 steps.append(v2.CenterCrop(step.size))
-            elif name in ("Resize", "CenterCrop", "Pad", *_CONVERSIONS):
+            elif name in _KEPT:
                 steps.append(step)
-        return v2.Compose(steps)
+        return v2.Compose(steps or [v2.Identity()])
 
     def _geometry(self, training: bool) -> list[Any]:
         if training and self.area:
@@ -83,3 +84,15 @@ class Usual:
 def is_followable(transform: Any) -> bool:
     """Whether we can tell what kind of tensor the transform makes."""
     return any(known_name(step) in _TO_TENSOR for step in flatten(transform))
+
+
+def unknown_steps(transform: Any) -> list[str]:
+    """Those that may matter to the model, and that `without_chance` leaves out."""
+    followed = (*_KEPT, "RandomResizedCrop", "RandomCrop")
+    unknown = (step for step in flatten(transform) if known_name(step) not in followed and not only_augments(step))
+    return [getattr(step, "__name__", type(step).__name__) for step in unknown]
+
+
+def warn_of_unknown_steps(transform: Any) -> None:
+    if unknown := unknown_steps(transform):
+        log.warning("Only one transform is given, and the other cannot follow its %s. Give both.", ", ".join(unknown))

@@ -5,8 +5,8 @@ from an epoch's last batch, from an exception or from a run stopped in mid-epoch
 cursor is right in all these cases, and `FitLoop` brings the count into line with it.
 """
 
-import inspect
 import math
+import traceback
 import weakref
 from typing import Any
 
@@ -16,6 +16,12 @@ from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batch
 from lightning.pytorch.trainer.states import RunningStage
 
 _COUNTERS = ("ready", "started", "processed", "completed")
+_HOOK_CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook")
+
+
+def within_a_hook() -> bool:
+    """Whether Lightning is waiting for a hook or step of the user's model or callbacks."""
+    return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(None))
 
 
 class FitLoop:
@@ -33,9 +39,8 @@ class FitLoop:
         Only the stack can tell: `fit(model, loader)` gives a loader no Trainer, and a callback that takes a look at
         the training batches must not move the cursor.
         """
-        frame = inspect.currentframe()
         fetcher = None
-        while frame := frame and frame.f_back:
+        for frame, _ in traceback.walk_stack(None):
             owner = frame.f_locals.get("self") if "lightning" in frame.f_code.co_filename else None
             if isinstance(owner, _DataFetcher):
                 fetcher = fetcher or owner
@@ -62,6 +67,9 @@ class FitLoop:
     @property
     def has_one_loader(self) -> bool:
         return len(self._loop._combined_loader.flattened) == 1
+
+    def belongs_to(self, trainer: Any) -> bool:
+        return self._loop is trainer.fit_loop
 
     def is_same(self, other: "FitLoop | None") -> bool:
         return other is not None and other._loop is self._loop

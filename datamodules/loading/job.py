@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from datamodules.errors import DataError
 from datamodules.files import absolute
 from datamodules.images.cache import PixelCache
+from datamodules.loading.fit_loop import within_a_hook
 from datamodules.machine import usable_cores
 from datamodules.options import Options, cache_limit
 from datamodules.skipped import Skipped
@@ -64,6 +65,11 @@ class Job:
         else:
             rank, size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
         return Ranks(rank, size, grouped and size > 1)
+
+    @property
+    def ranks_in_step(self) -> Ranks:
+        """Not connected within a user's hook, where one rank alone may be taking a look at a batch."""
+        return replace(self.ranks, connected=False) if within_a_hook() else self.ranks
 
     @property
     def seed(self) -> int:

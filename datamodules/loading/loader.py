@@ -58,7 +58,7 @@ class Loader:
     def __len__(self) -> int:
         steps = self._plan.count(self._pass())
         if steps is None:
-            raise TypeError("A stream has no length.")
+            raise TypeError("This stream has no length.")
         return steps
 
     def __iter__(self) -> Iterator[Any]:
@@ -142,7 +142,7 @@ class Loader:
 
     def _leave_no_batch_empty(self, plan: TablePlan, which: Pass) -> None:
         """Take out bad samples until every rank's every batch starts with a good one. An empty one spoils means."""
-        ranks = plan.job.ranks
+        ranks = plan.job.ranks_in_step
         good: set[int] = set()
         while True:
             trials = (

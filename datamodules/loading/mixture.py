@@ -18,7 +18,7 @@ PART, INDEX = "module", "index in module"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MixedSamples(Samples):
-    """The table says which of the `parts` each row comes from, and its index there. Its ids and labels count."""
+    """The table says which of the `parts` each row comes from, and its index there. Its ids are the ones that count."""
 
     parts: Mapping[int, Samples]
 
@@ -35,7 +35,7 @@ class MixedSamples(Samples):
 
     def _load(self, request: Request, workspace: Workspace) -> tuple[list[Any], Problems]:
         numbers, indices = self.table.take(PART, request.indices), self.table.take(INDEX, request.indices)
-        samples = list(self._fields(request, {}, without=(INDEX,)))
+        samples = list(self._fields(request, {}, without=(INDEX, LABEL)))
         problems: Problems = {}
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
@@ -43,10 +43,8 @@ class MixedSamples(Samples):
             for at, (slot, sample) in enumerate(zip(slots.tolist(), loaded.samples, strict=True)):
                 if failure := loaded.failures.get(at):
                     problems[slot] = f"module {number}", DataError(failure.message)
-                    continue
-                if self.parts[number].shaping.user_code:
-                    samples[slot].pop(LABEL, None)  # the module's own transforms have the last word
-                samples[slot] = {**as_fields(sample), **samples[slot]}
+                else:
+                    samples[slot] = {**as_fields(sample), **samples[slot]}
         return samples, problems
 
 

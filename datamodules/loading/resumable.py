@@ -6,7 +6,7 @@ from typing import Any
 from datamodules.errors import ResumeError
 from datamodules.fingerprint import Fingerprint
 from datamodules.loading.cursor import Cursor, is_our_state
-from datamodules.loading.fit_loop import FitLoop
+from datamodules.loading.fit_loop import FitLoop, within_a_hook
 from datamodules.loading.loader import Loader
 from datamodules.loading.plans import Pass
 
@@ -73,7 +73,7 @@ class TrainLoader(Loader):
     def _iterate(self) -> Iterator[Any]:
         loop, cursor = FitLoop.calling(), self._cursor
         self._pass()
-        if loop is None and cursor.loop and cursor.loop.running:
+        if loop is None and (within_a_hook() or (cursor.loop and cursor.loop.running)):
             cursor = Cursor()  # someone is taking a look during a fit
         cursor.open(loop)
         which = self._checked_pass(cursor)

@@ -43,8 +43,9 @@ class StreamPlan(Plan):
         super().__init__(job, batch_size, training)
         self._stream = stream
 
-    def count(self, which: Pass, position: int = 0) -> None:
-        return None
+    def count(self, which: Pass, position: int = 0) -> int | None:
+        length = self._stream.length
+        return None if length is None else len(even_steps(min(position, length), length, self.layout))
 
     def signature(self, which: Pass) -> str:
         return f"a stream through a buffer of {self._buffer}"
@@ -54,7 +55,7 @@ class StreamPlan(Plan):
         return self._stream.shuffle_buffer if self.training and self.job.options.shuffle else 0
 
     def steps(self, samples: Samples, which: Pass, position: int) -> Iterator[Step]:
-        options, ranks = self.job.options, self.job.ranks
+        options, ranks = self.job.options, self.job.ranks_in_step
         reader = _Reader(partial(_slices, self._stream, which, position, self._buffer, self.layout, ranks.rank))
         # In a process of its own, the stream neither blocks training nor draws from the caller's generators.
         runner = Runner(reader, Staffing(min(1, self.job.workers), in_processes=True, timeout=options.timeout))

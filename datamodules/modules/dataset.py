@@ -1,17 +1,25 @@
 """Data that is in Python already."""
 
+import copy
+import logging
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
+
+from torch.utils.data import Subset
 
 from datamodules import assembly
 from datamodules.base import DataModule, given_splits
 from datamodules.fields import ID, ITEM
+from datamodules.images.albumentations import is_albumentations
 from datamodules.images.passes import Form
 from datamodules.images.recognise import flatten, known_name
-from datamodules.images.usual import Usual, is_followable
+from datamodules.images.usual import Usual, is_followable, unknown_steps, warn_of_unknown_steps
+from datamodules.loading.items import ItemSamples
 from datamodules.loading.samples import Samples
 from datamodules.sources.objects import read_object, tuple_fields
-from datamodules.table import Stream, Table
+from datamodules.table import Items, Stream, Table
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, repr=False)
@@ -30,24 +38,59 @@ class DatasetDataModule(DataModule):
     shuffle_buffer: int = 1000
 
     def read(self) -> dict[str, Table | Stream]:
-        transformed = any(each is not None for each in (self.train_transform, self.eval_transform, self.image_size))
+        given = (each for each in (self.train_transform, self.eval_transform) if each is not None)
+        transform: Any = next(given, None if self.image_size is None else [])
         return {
-            split: read_object(given, split, transformed, self.shuffle_buffer)
-            for split, given in given_splits(self).items()
+            split: read_object(data, split, transform, self.shuffle_buffer)
+            for split, data in given_splits(self).items()
         }
 
     def usual(self, table: Table) -> Usual | None:
         return Usual() if self.image_size is not None else None
 
+    def _transform(self, split: str, table: Table) -> Any:
+        transform = super()._transform(split, table)
+        if transform is not None or split == "train" or self.train_transform is None:
+            return transform
+        warn_of_unknown_steps(self.train_transform)
+        return Usual().without_chance(self.train_transform)
+
     def _samples(self, split: str, table: Table) -> Samples:
-        given = given_splits(self)
-        structure = None if ITEM in table.columns else tuple_fields(given.get(split, next(iter(given.values()))))
+        given, items = given_splits(self), table.columns.get(ITEM)
+        structure = None if items is not None else tuple_fields(given.get(split, next(iter(given.values()))))
         shaping = replace(assembly.shaping(self, table, split, structure), with_id=ID in (self.as_tuple or ()))
+        if isinstance(items, Items) and split != "train" and items.source is self.train:
+            table = table.with_column(ITEM, replace(items, source=_without_augmentation(self.train)))
         transform = self._transform(split, table)
-        if transform is None and split != "train" and is_followable(self.train_transform):
-            transform = Usual().without_chance(self.train_transform)
-        wants_pil = any(known_name(step) in ("ToTensor", "PILToTensor") for step in flatten(transform))
-        starts_with_pil = wants_pil and known_name(next(flatten(transform))) != "ToPILImage"
-        return assembly.samples(
-            self, table, shaping, transform, self._usual_size(table), Form.PIL if starts_with_pil else Form.BYTES
-        )
+        samples = assembly.samples(self, table, shaping, transform, self._usual_size(table), _form_for(transform))
+        return replace(samples, relabel=self._relabel(items, table)) if isinstance(samples, ItemSamples) else samples
+
+    def _relabel(self, items: Any, table: Table) -> list[int] | None:
+        own, given = items.classes, self._given_classes
+        own = given if given and (own is None or not set(own) & set(given)) else own  # `classes` names bare numbers
+        if own is None or table.classes is None or list(table.classes[: len(own)]) == list(own):
+            return None
+        index = {name: number for number, name in enumerate(table.classes)}
+        return [index.get(name, -1) for name in own]
+
+
+def _form_for(transform: Any) -> Form:
+    """The form in which a transform expects to get pixels."""
+    names = [known_name(step) for step in flatten(transform)]
+    wants_pil = {"ToTensor", "PILToTensor"} & set(names) and names[0] != "ToPILImage"
+    return Form.PIL if wants_pil or is_albumentations(transform) else Form.BYTES
+
+
+def _without_augmentation(data: Any) -> Any:
+    """A copy of a dataset whose own `transform` is rid of its random steps, for evaluating on."""
+    twin = copy.copy(data)
+    if isinstance(data, Subset):
+        twin.dataset = _without_augmentation(data.dataset)
+    elif (transform := getattr(data, "transform", None)) is not None:
+        if is_followable(transform) and not unknown_steps(transform):
+            twin.transform = Usual().without_chance(transform)
+        else:
+            log.warning(
+                "Evaluation goes through the dataset's own transform. If that augments, give val and test sets."
+            )
+    return twin

@@ -7,7 +7,7 @@ from typing import Any
 from datamodules.base import DataModule, given_splits
 from datamodules.files import PathLike
 from datamodules.sources import listing
-from datamodules.sources.manifest import SUFFIXES, Manifest
+from datamodules.sources.manifest import SUFFIXES, Manifest, own_splits
 from datamodules.sources.text import ENCODING
 from datamodules.storage import Locations, find_files
 from datamodules.table import Table
@@ -38,8 +38,11 @@ class ManifestDataModule(DataModule):
                 self._manifest(split, given).index()
 
     def read(self) -> dict[str, Table]:
-        return {split: self._manifest(split, given).read(self.skipped) for split, given in given_splits(self).items()}
+        tables = {split: self._manifest(split, given).read(self.skipped) for split, given in given_splits(self).items()}
+        return (
+            own_splits(tables["train"]) if list(tables) == ["train"] and "split" not in (self.columns or ()) else tables
+        )
 
     def _manifest(self, split: str, given: Locations) -> Manifest:
         root = None if self.root is None else listing.existing_folder(self.root)
-        return Manifest(find_files(given, SUFFIXES, self.storage_options), split, root, self.columns, self.encoding)
+        return Manifest(*find_files(given, SUFFIXES, self.storage_options), split, root, self.columns, self.encoding)

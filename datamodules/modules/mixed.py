@@ -14,7 +14,7 @@ from datamodules import assembly
 from datamodules.base import DataModule
 from datamodules.catalogue import Catalogue
 from datamodules.errors import OptionError
-from datamodules.fields import ID, LABEL, TEXT
+from datamodules.fields import ID, ITEM, LABEL, TEXT
 from datamodules.labels import sorted_names
 from datamodules.loading.mixture import INDEX, PART, MixedSamples
 from datamodules.loading.samples import Samples
@@ -44,6 +44,8 @@ class MixedDataModule(DataModule):
             raise OptionError("modules must be a list of this package's DataModules.")
         if self.split_file or any(each.buckets for each in (self, *self.modules)):
             raise OptionError("MixedDataModule takes no buckets, and a split_file only on each of its modules.")
+        if any(each.sampler is not None or each.sample_weights is not None for each in self.modules):
+            raise OptionError("The mixture draws the samples, so set sampler or sample_weights on it, not on a module.")
         if self.weights is not None:
             if len(self.weights) != len(self.modules) or min(self.weights) < 0 or not any(self.weights):
                 raise OptionError("weights needs a number for each module, none negative and not all zero.")
@@ -53,6 +55,11 @@ class MixedDataModule(DataModule):
     @cached_property
     def _parts(self) -> list[DataModule]:
         return [self._part(module) for module in self.modules]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in (*_PASSED_ON, "modules") and vars(self).pop("_parts", None):
+            self._catalogue = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_parts"}
@@ -74,6 +81,8 @@ class MixedDataModule(DataModule):
             if part.streams:
                 raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
         lists = [list(part.classes) for part in self._parts if part.classes is not None]
+        if lists and any(part.classes is None and ITEM in part.tables["predict"].columns for part in self._parts):
+            raise OptionError("Classes merge by name, but a dataset has none. List them in its module's classes=.")
         merged = next(iter(lists), None) if all(each == lists[0] for each in lists) else sorted_names(chain(*lists))
         return Catalogue(self._merged(self._given_classes or merged))
 

@@ -47,9 +47,10 @@ class VisionLanguageDataModule(ManifestDataModule):
     def _collate(self, split: str) -> Any:
         if self.collate_fn is not None:
             return super()._collate(split)
-        if isinstance(self.processor, str):
-            self.processor = require("transformers", "A processor").AutoProcessor.from_pretrained(self.processor)
-        return Process(processor=self.processor, options=self.processor_options or {})
+        processor = self.processor
+        if isinstance(processor, str):
+            processor = require("transformers", "A processor").AutoProcessor.from_pretrained(processor)
+        return Process(processor=processor, options=self.processor_options or {})
 
 
 @dataclass(frozen=True, kw_only=True)

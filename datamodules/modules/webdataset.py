@@ -6,7 +6,7 @@ from typing import Any
 
 from datamodules.base import DataModule, given_splits
 from datamodules.sources.tar import SUFFIXES, index_shards, read_shards
-from datamodules.storage import File, Locations, find_files
+from datamodules.storage import Found, Locations, find_files
 from datamodules.table import Table
 
 
@@ -27,10 +27,10 @@ class WebDatasetDataModule(DataModule):
 
     def prepare_data(self) -> None:
         for shards in () if self._catalogue else self._shards().values():
-            index_shards(shards, self.columns)
+            index_shards(shards.files, self.columns)
 
     def read(self) -> dict[str, Table]:
-        return {split: read_shards(each, split, self.columns, self.skipped) for split, each in self._shards().items()}
+        return {split: read_shards(*each, split, self.columns, self.skipped) for split, each in self._shards().items()}
 
-    def _shards(self) -> dict[str, list[File]]:
+    def _shards(self) -> dict[str, Found]:
         return {split: find_files(each, SUFFIXES, self.storage_options) for split, each in given_splits(self).items()}

@@ -11,7 +11,7 @@ from datamodules.errors import DataError
 from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, is_image_name
 from datamodules.hashing import has_repeats
 from datamodules.skipped import Skipped
-from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, unique_ids
+from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
 from datamodules.table.columns import Arrow, as_text, is_text
 
 _JSON = pa.json_()
@@ -62,6 +62,14 @@ def column_of(field: str, array: Arrow, where: str, root: str) -> Column:
     return Values(array)
 
 
+def row_names(image: Column | None, split: str, count: int) -> Arrow:
+    """What rows are called if they have no id: their image's path, or else their number."""
+    if isinstance(image, Files):
+        return image.paths.fill_null("") if image.paths.null_count else image.paths
+    paths = image.stored_paths if isinstance(image, Embedded) else None
+    return numbered(f"{split}/", count).array if paths is None or paths.null_count else paths
+
+
 def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[str] | None = None) -> Table:
     """`names` are the ids unless the columns have their own. A list of texts becomes a row for each."""
     columns = dict(columns)
@@ -70,15 +78,9 @@ def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[
             columns["source_id"] = own
         else:
             names = pa.array(map(str, own.take(np.arange(len(own))))) if isinstance(own, JsonValues) else own.array
-    if (
-        classes is not None
-        and isinstance(labels := columns.get(LABEL), Values)
-        and pa.types.is_integer(labels.array.type)
-    ):
-        numbers = np.asarray(labels.array.fill_null(-1), np.int64)
-        if numbers.size and numbers.min() >= 0 and numbers.max() < len(classes):
-            columns[LABEL] = Numbers(numbers)
-    if isinstance(texts := columns.get(TEXT), Values) and not is_text(texts.array):
+    if classes is not None and isinstance(labels := columns.get(LABEL), Values):
+        columns[LABEL] = by_class(labels, classes)
+    if isinstance(texts := columns.get(TEXT), Values) and (isinstance(texts, JsonValues) or not is_text(texts.array)):
         lists = [_texts(value) for value in texts.take(np.arange(len(texts)))]
         if any(len(each) != 1 for each in lists):
             rows = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
@@ -107,8 +109,25 @@ def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
     return table
 
 
+def by_class(labels: Values, classes: Sequence[str]) -> Column:
+    """Indices into the source's own classes: as they are if all are valid, and else as names, with -1 for missing."""
+    if pa.types.is_integer(labels.array.type):
+        numbers = np.asarray(labels.array.fill_null(-1), np.int64)
+        if numbers.size and numbers.min() >= 0 and numbers.max() < len(classes):
+            return Numbers(numbers)
+
+    def named(value: Any) -> Any:
+        if isinstance(value, list):
+            return [named(each) for each in value]
+        return (classes[value] if 0 <= value < len(classes) else None) if isinstance(value, int) else value
+
+    return column_of(LABEL, to_arrow([named(value) for value in labels.take(np.arange(len(labels)))]), "", "")
+
+
 def _texts(value: Any) -> list[str | None]:
-    values = value if isinstance(value, list) else [value]
+    values = [
+        each.decode() if isinstance(each, bytes) else each for each in (value if isinstance(value, list) else [value])
+    ]
     return [each if each is None or isinstance(each, str) else json.dumps(each) for each in values] or [None]
 
 

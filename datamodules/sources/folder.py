@@ -21,7 +21,7 @@ _Classes = dict[str, list[str]]  # the files of each class; "" has those without
 def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> dict[str, Table]:
     folders = listing.split_folders(root, _holds_classes) or {"train": root}
     if folders != {"train": root}:
-        _mention_the_rest(root, list(folders.values()), accepts)
+        listing.mention_the_rest(root, folders.values())
     found = {split: _list_classes(root, folder, accepts) for split, folder in folders.items()}
     if not any(files for each in found.values() for files in each.values()):
         raise DataError(f"Found no images in {root}. For other kinds of file, set extensions= and loader=.")
@@ -34,11 +34,20 @@ def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> 
         found["predict"] = {"": [name for files in found["predict"].values() for name in files]}
 
     names = _class_names(found, classes)
+    if classes is None and names and len(names) == 1 and _holds_classes(inner := folders.get("train", root) / names[0]):
+        raise DataError(
+            f"The only class would be {names[0]!r}, which holds folders of its own. Did you mean the root {inner}? "
+            f"If it is one class, say so with classes=[{names[0]!r}]."
+        )
     return {split: _table(root, each, names) for split, each in found.items()}
 
 
 def _holds_classes(folder: Path) -> bool:
-    return bool(listing.subfolders(folder)) and not any(map(is_image_name, listing.walk(folder, deep=False)))
+    return (
+        folder.is_dir()
+        and bool(listing.subfolders(folder))
+        and not any(map(is_image_name, listing.walk(folder, deep=False)))
+    )
 
 
 def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
@@ -88,10 +97,3 @@ def _table(root: Path, found: _Classes, classes: Sequence[str] | None) -> Table:
     table = Table({ID: listing.ids(names), IMAGE: listing.files(root, names)}, classes)
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     return table if "" in found else table.with_column(LABEL, Numbers(labels))
-
-
-def _mention_the_rest(root: Path, splits: list[Path], accepts: Accepts) -> None:
-    others = [each.name for each in listing.subfolders(root) if each not in splits]
-    others += [name for name in listing.walk(root, deep=False) if accepts(root, name)]
-    if others:
-        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, some(others))

@@ -24,8 +24,9 @@ from datamodules.optional import require
 from datamodules.seeding import random_states_kept
 from datamodules.skipped import Skipped
 from datamodules.sources import arrow, listing
+from datamodules.splits import SPLITS
 from datamodules.storage import file_stamp
-from datamodules.table import Items, Numbers, Stream, Table, Values, numbered
+from datamodules.table import Column, Items, Numbers, Stream, Table, Values
 from datamodules.table.columns import is_text
 
 Mapped = Mapping[str, str | None] | None
@@ -47,6 +48,8 @@ def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any
                 )
         except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise DataError(f"Cannot load the dataset {os.fspath(path)!r}: {error}") from error
+    if isinstance(path, list):
+        return dict(zip(SPLITS, path, strict=False))
     return path if isinstance(path, Mapping) else {"train": path}
 
 
@@ -79,10 +82,8 @@ def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> A
 
 
 def read_dataset(dataset: Any, split: str, columns: Mapped, skipped: Skipped) -> Table:
-    data, chosen = (
-        dataset.data.table,
-        dataset._indices,
-    )  # `data` ignores select and shuffle, and no public name has them
+    # `data` ignores select and shuffle, and no public name has them.
+    data, chosen = dataset.data.table, dataset._indices
     shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
     arrays = {name: data[name] for name in dataset.column_names if name in shown or dataset.format["type"] == "custom"}
     where = f"The dataset's {split} split"
@@ -90,17 +91,18 @@ def read_dataset(dataset: Any, split: str, columns: Mapped, skipped: Skipped) ->
         arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
     )
     classes = _class_names(dataset.features, sources)
-    names = numbered(f"{split}/", len(dataset)).array
 
     # A dataset with a transform, or with arrays for images, must make its rows itself.
     stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
     by_row = dataset.format["type"] == "custom" or not stored
     wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL)}
     made = {field: arrow.column_of(field, arrays[name], where, os.getcwd()) for field, name in wanted.items()}
+    names = arrow.row_names(made.get(IMAGE), split, len(data))
     if chosen is not None:
-        made = {field: column.gather(np.asarray(chosen.column(0), np.int64)) for field, column in made.items()}
+        rows = np.asarray(chosen.column(0), np.int64)
+        made, names = {field: column.gather(rows) for field, column in made.items()}, names.take(rows)
     if by_row:
-        made[FIELDS] = Items(_Rows.of(dataset, columns, where), "the dataset's transform")
+        made[FIELDS] = Items(_Rows.of(dataset, columns, made.get(LABEL), where), "the dataset's transform")
     return arrow.complete_rows(arrow.sample_table(made, names, classes), split, skipped)
 
 
@@ -119,29 +121,38 @@ def _class_names(features: Any, sources: Mapping[str, str]) -> list[str] | None:
 
 @dataclass(frozen=True)
 class _Rows:
+    """The fields that the dataset makes. A label that is still the `stored` one is left to the table to encode."""
+
     dataset: Any
     sources: Mapping[str, str]
+    stored: Column | None
 
     @classmethod
-    def of(cls, dataset: Any, columns: Mapped, where: str) -> "_Rows":
+    def of(cls, dataset: Any, columns: Mapped, stored: Column | None, where: str) -> "_Rows":
         with random_states_kept():
             first = dataset[0]
         sources = fields.assign(first, columns, lambda name: np.ndim(first[name]) > 1, where)
         if IMAGE not in sources:
             raise DataError(f"{where} has no column that is plainly the image, among {some(first, 20)}. Set columns=.")
-        # Ids, and labels that are still names, come from the table.
-        is_ours = {ID: True, LABEL: isinstance(first.get(sources.get(LABEL)), str)}
-        return cls(
-            dataset if dataset.format["type"] else dataset.with_format("torch"),
-            {field: name for field, name in sources.items() if not is_ours.get(field)},
-        )
+        formatted = dataset if dataset.format["type"] else dataset.with_format("torch")
+        return cls(formatted, {field: name for field, name in sources.items() if field != ID}, stored)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         item = self.dataset[row]
-        return {field: item[name] for field, name in self.sources.items()}
+        made = {field: item[name] for field, name in self.sources.items()}
+        if self.stored and LABEL in made and np.array_equal(made[LABEL], self.stored.take(np.array([row]))[0]):
+            del made[LABEL]
+        if self.dataset.format["type"] != "custom" and _are_grey_levels(pixels := np.asarray(made[IMAGE])):
+            made[IMAGE] = Image.fromarray(pixels.astype(np.uint8))
+        return made
+
+
+def _are_grey_levels(array: Any) -> bool:
+    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)
+    return shaped and array.dtype.kind in "iu" and bool(0 <= array.min() <= array.max() <= 255)
 
 
 def read_stream(dataset: Any, split: str, columns: Mapped, classes: Sequence[str] | None, buffer: int) -> Stream:
@@ -159,7 +170,7 @@ def read_stream(dataset: Any, split: str, columns: Mapped, classes: Sequence[str
     if IMAGE not in sources:
         raise DataError(f"{where} has no column that is plainly the image, among {some(arrays, 20)}. Set columns=.")
     own = _class_names(features, sources)
-    if LABEL in sources and first[sources[LABEL]] in (None, -1):
+    if split != "train" and LABEL in sources and first[sources[LABEL]] in (None, -1):
         del sources[LABEL]
     table = partial(_stream_table, sources, split, own, classes)
     return Stream(partial(_stream_items, dataset, buffer > 0), table, buffer, table([first], [0]).select(np.arange(0)))
@@ -204,6 +215,8 @@ def _stream_table(
         return labels.encode({split: table}, classes, None, Skipped())[split]
     # A stream's classes cannot be counted beforehand, but numbers need no map.
     values = np.array(column.array.to_pylist())
+    if column.array.null_count:
+        raise DataError(f"{where} has a sample without a label. Take such rows out with the dataset's filter.")
     if values.dtype.kind not in "biuf":
         raise OptionError(f"{where} has names for labels, so list them all in classes=.")
     return table.with_column(LABEL, Numbers(values.astype(np.float32 if values.dtype.kind == "f" else np.int64)))

@@ -35,7 +35,9 @@ def _read_lines(path: Path, encoding: str) -> Iterator[Chunk]:
         numbers: Sequence[int] = range(first, first + len(batch))
         first += len(batch)
         try:
-            records = json.loads(f"[{','.join(batch)}]")  # one call is three times as fast as a call a line
+            records = json.loads(
+                f"[{','.join(batch)}]", parse_constant=_missing
+            )  # one call is three times as fast as a call a line
         except (ValueError, RecursionError):
             records = []
         if len(records) != len(batch):
@@ -50,13 +52,17 @@ def _read_lines(path: Path, encoding: str) -> Iterator[Chunk]:
 
 def _parse(text: str, path: Path, line: int | None = None, **options: Any) -> Any:
     try:
-        return json.loads(text, **options)
+        return json.loads(text, parse_constant=_missing, **options)
     except json.JSONDecodeError as error:
         raise DataError(f"{path}, line {line or error.lineno} is not valid JSON: {error.msg}.") from None
     except RecursionError:
         raise DataError(f"{path}, line {line or 1} is nested too deeply.") from None
     except ValueError as error:
         raise DataError(f"{path}: {error}") from None
+
+
+def _missing(constant: str) -> None:
+    """Python and pandas write NaN for an empty cell."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

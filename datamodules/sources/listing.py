@@ -1,16 +1,19 @@
 """Listing folders as people have them: with links, and with what macOS, Windows and Jupyter leave behind."""
 
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, some
 from datamodules.fields import composed, is_image_name, split_named
 from datamodules.files import PathLike, absolute
 from datamodules.table import Files, Values, unique_ids
+
+log = logging.getLogger(__name__)
 
 _LITTER = frozenset(
     "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini".split("|")
@@ -85,9 +88,10 @@ def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, 
     """The folders named after splits, unless they are classes, as "train" is among vehicles."""
     folders = subfolders(root)
     named = [(split, folder) for folder in folders if (split := split_named(folder.name))]
-    if len(named) < len(folders):
+    names = {split for split, folder in named if looks_split(folder)}
+    if len(named) < len(folders) and not ("train" in names and len(names) > 1):
         rest_look_alike = all(looks_split(folder) for folder in folders if not split_named(folder.name))
-        if not any(looks_split(folder) for _, folder in named) or (rest_look_alike and 2 * len(named) < len(folders)):
+        if not names or (rest_look_alike and 2 * len(named) < len(folders)):
             return {}
     splits: dict[str, Path] = {}
     for split, folder in named:
@@ -102,3 +106,9 @@ def files(root: Path, names: Sequence[str]) -> Files:
 
 def ids(names: Iterable[str]) -> Values:
     return unique_ids(pa.array([composed(name) for name in names], pa.large_string()))
+
+
+def mention_the_rest(root: Path, splits: Collection[Path]) -> None:
+    others = [each.name for each in subfolders(root) if each not in splits]
+    if others := others + list(filter(is_image_name, walk(root, deep=False))):
+        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, some(others))

@@ -1,53 +1,66 @@
 """Data that is in Python already: datasets, lists and tensors."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Generator, Iterable, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from datamodules.errors import OptionError
 from datamodules.fields import ID, IMAGE, ITEM, LABEL
+from datamodules.images.albumentations import is_albumentations
+from datamodules.images.recognise import flatten, known_name
+from datamodules.labels import numbers_below
 from datamodules.table import Arrays, Column, Items, Numbers, Stream, Table, Values, numbered
 
 _MOST_SPARSE_CLASSES = 100_000  # larger numbers than this, and than the count of samples, are not classes
 
 
-def read_object(data: Any, split: str, transformed: bool, shuffle_buffer: int) -> Table | Stream:
+def read_object(data: Any, split: str, transform: Any, shuffle_buffer: int) -> Table | Stream:
     """Tensors become columns, which are batched with no Python for each sample. All else is asked item by item."""
+    kind = type(data).__name__
+    if isinstance(data, DataLoader):
+        raise OptionError(f"{split} is a DataLoader, which makes batches itself. Give its .dataset.")
     if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
-        if not isinstance(data, Iterable) or iter(data) is data:
-            raise OptionError(
-                f"{split} must be a dataset that can be read more than once, not a {type(data).__name__}."
-            )
-        rows = partial(_stream_table, type(data).__name__, split)
-        return Stream(partial(_stream_items, data), rows, shuffle_buffer, rows([], []))
+        if not isinstance(data, Iterable) or isinstance(data, Generator) or kind.endswith("iterator"):
+            raise OptionError(f"{split} must be a dataset that can be read more than once, not a {kind}.")
+        rows = partial(_stream_table, kind, split)
+        return Stream(partial(_stream_items, data), rows, shuffle_buffer, rows([], []), sized_len(data))
     if isinstance(data, str) or not hasattr(data, "__len__"):
-        raise OptionError(f"{split} must be a dataset with a length, tensors or a list, not a {type(data).__name__}.")
+        raise OptionError(f"{split} must be a dataset with a length, tensors or a list, not a {kind}.")
 
-    columns: dict[str, Column]
-    if (arrays := _arrays(data)) is None:
-        columns, labels = {ITEM: Items(data, type(data).__name__)}, _targets(data)
-    else:
-        if len({len(array) for array in arrays.values()}) > 1:
-            raise OptionError(f"The {split} tensors differ in length: {[len(array) for array in arrays.values()]}.")
-        columns, labels = {name: Numbers(array) for name, array in arrays.items()}, arrays.get(LABEL)
-        if transformed and IMAGE in arrays and (pixels := _as_pixels(arrays[IMAGE])) is not None:
-            columns[IMAGE] = Arrays(pixels, split)
-        elif transformed:
-            columns = {ITEM: Items(_Zipped(arrays, tuple_fields(data)), "the tensors")}
-    count = len(next(iter(columns.values())))
-    table = Table({ID: numbered(f"{split}/", count), **columns})
+    arrays = _arrays(data)
+    if arrays and len({len(array) for array in arrays.values()}) > 1:
+        raise OptionError(f"The {split} tensors differ in length: {[len(array) for array in arrays.values()]}.")
+    count = len(next(iter(arrays.values())) if arrays else data)
+    labels = arrays.get(LABEL) if arrays else _targets(data)
+    classes = _classes(data, labels, count)
+    columns: dict[str, Column] = {ID: numbered(f"{split}/", count)}
+    if labels is not None and classes:
+        columns[LABEL] = Numbers(labels)
+    if arrays is None:
+        return Table(columns | {ITEM: Items(data, kind, classes=classes)}, classes)
+    numbers: dict[str, Column] = {name: Numbers(array) for name, array in arrays.items()}
+    if transform is None:
+        return Table({ID: columns[ID], **numbers}, classes)
+    if (pixels := _as_pixels(arrays, transform)) is not None:
+        return Table({ID: columns[ID], **numbers, IMAGE: Arrays(pixels, split)}, classes)
+    return Table(columns | {ITEM: Items(_Zipped(data), "the tensors", classes=classes)}, classes)
+
+
+def _classes(data: Any, labels: Any, count: int) -> list[str] | None:
+    names = [str(name) for name in getattr(_innermost(data), "classes", None) or ()]
     if labels is None or labels.shape != (count,) or labels.dtype.kind not in "iu" or not count:
-        return table
-    if labels.min() < 0 or labels.max() >= max(count, _MOST_SPARSE_CLASSES):
-        return table
-    names = [str(name) for name in getattr(_innermost(data), "classes", ())]
-    classes = names if len(names) > labels.max() else [str(number) for number in range(int(labels.max()) + 1)]
-    return Table({LABEL: Numbers(labels), **table.columns}, classes)
+        return names or None
+    if labels.min() < 0 or labels.max() >= max(count, _MOST_SPARSE_CLASSES, len(names)):
+        return None
+    return names if len(names) > labels.max() else numbers_below(int(labels.max()) + 1)
 
 
 def tuple_fields(data: Any) -> tuple[str, ...] | str | None:
@@ -60,36 +73,42 @@ def tuple_fields(data: Any) -> tuple[str, ...] | str | None:
     return (IMAGE, LABEL, *map(str, range(2, count)))[:count]
 
 
-def _arrays(data: Any) -> dict[str, Any] | None:
-    if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
-        named = dict(data)
-    elif isinstance(data, torch.Tensor | np.ndarray):
-        named = {IMAGE: data}
-    elif isinstance(data, tuple) or type(data) is TensorDataset:
-        named = dict(zip(tuple_fields(data) or (), data if isinstance(data, tuple) else data.tensors, strict=True))
-    else:
-        return None
-    try:
-        arrays = {name: np.asarray(each) for name, each in named.items() if isinstance(each, torch.Tensor | np.ndarray)}
-    except (TypeError, RuntimeError):  # bfloat16, or tensors that are not on the CPU
-        arrays = {}
-    if (
-        named
-        and len(arrays) == len(named)
-        and all(each.ndim and each.dtype.kind in "biufc" for each in arrays.values())
-    ):
-        return arrays
+def _members(data: Any) -> dict[str, Any]:
+    """The tensors by their fields' names; nothing if the data is not made of tensors."""
     if isinstance(data, Mapping):
-        raise OptionError("A dict of data needs the keys 0 to n - 1, or else a CPU tensor of numbers under each name.")
+        return dict(data) if all(isinstance(key, str) for key in data) else {}
+    if isinstance(data, torch.Tensor | np.ndarray):
+        return {IMAGE: data}
+    members = data.tensors if type(data) is TensorDataset else data
+    if isinstance(members, tuple) and members and isinstance(members[0], torch.Tensor | np.ndarray):
+        return dict(zip(tuple_fields(data) or (), members, strict=True))
+    return {}
+
+
+def _arrays(data: Any) -> dict[str, Any] | None:
+    members = _members(data)
+    try:
+        arrays = {name: np.asarray(each) for name, each in members.items()}
+    except (TypeError, ValueError, RuntimeError):  # bfloat16, ragged lists, or tensors that are not on the CPU
+        arrays = {}
+    if arrays and all(each.ndim and each.dtype.kind in "biufc" for each in arrays.values()):
+        return arrays
+    if members and isinstance(data, Mapping | tuple):
+        raise OptionError("A tuple or dict of data must hold CPU tensors of numbers. For samples, give a list.")
     return None
 
 
-def _as_pixels(array: Any) -> Any:
-    if array.dtype != np.uint8 or array.ndim not in (3, 4):
+def _as_pixels(arrays: Mapping[str, Any], transform: Any) -> Any:
+    """Bytes that the kernel can read, unless they have a partner, or the user's code would get another layout."""
+    array = arrays.get(IMAGE)
+    if array is None or array.dtype != np.uint8 or array.ndim not in (3, 4):
+        return None
+    if any(each.ndim > 2 for name, each in arrays.items() if name != IMAGE):
         return None
     if array.ndim == 4 and array.shape[1] in (1, 3):
         return np.moveaxis(array, 1, -1)
-    return array if array.ndim == 3 or array.shape[3] in (1, 3) else None
+    is_known = is_albumentations(transform) or all(map(known_name, islice(flatten(transform), 1)))
+    return array if is_known and (array.ndim == 3 or array.shape[3] in (1, 3)) else None
 
 
 def _innermost(data: Any) -> Any:
@@ -108,14 +127,20 @@ def _targets(data: Any) -> Any:
 
 
 class _Zipped:
-    def __init__(self, arrays: Mapping[str, Any], structure: tuple[str, ...] | str | None) -> None:
-        self._arrays, self._structure = arrays, structure
+    """Samples of tensors or arrays, in the types that they were given in."""
+
+    def __init__(self, data: Any) -> None:
+        self._members, self._structure = _members(data), tuple_fields(data)
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values())))
+        return len(next(iter(self._members.values())))
 
     def __getitem__(self, row: int) -> Any:
-        sample = {name: torch.tensor(array[row]) for name, array in self._arrays.items()}
+        # Copies, because a transform may work in place.
+        values = {name: each[row] for name, each in self._members.items()}
+        sample = {
+            name: each.clone() if isinstance(each, torch.Tensor) else copy.copy(each) for name, each in values.items()
+        }
         if isinstance(self._structure, str):
             return sample[self._structure]
         return sample if self._structure is None else tuple(sample.values())

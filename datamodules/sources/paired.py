@@ -1,6 +1,5 @@
 """Parallel folders whose files are matched by stem, and captions that lie beside their images."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -17,14 +16,13 @@ from datamodules.fields import (
     MASK,
     TEXT,
     composed,
-    conventional,
     is_image_name,
     plain,
 )
 from datamodules.progress import track
 from datamodules.skipped import Skipped
 from datamodules.sources import listing
-from datamodules.sources.text import read_text
+from datamodules.sources.text import prompt_text, read_text
 from datamodules.table import Column, Table, Values
 
 _FOLDERS = {
@@ -40,24 +38,12 @@ _PARTNER_ENDING = re.compile(r"[._-](mask|seg|gt|segmentation)$", re.IGNORECASE)
 def read_pairs(
     root: Path, folders: Mapping[str, str | None] | None, encoding: str, skipped: Skipped
 ) -> dict[str, Table]:
-    """Splits may be above the parallel folders, as in `train/images`, or within them, as in `images/train`."""
-    outer = listing.split_folders(root, lambda folder: True) if not _find_folders(root, folders).get(IMAGE) else {}
-    layouts = {split: _find_folders(folder, folders) or {IMAGE: folder} for split, folder in outer.items()}
-    if not layouts:
-        found = _find_folders(root, folders) or {IMAGE: root}
-        inner = {field: listing.split_folders(folder, lambda folder: False) for field, folder in found.items()}
-        layouts = {
-            split: {field: each[split] for field, each in inner.items() if split in each}
-            for split in inner.get(IMAGE, ())
-        } or {"train": found}
     tables = {}
-    for split, layout in layouts.items():
+    for split, (parent, layout) in _layouts(root, folders).items():
         missing = [name for field, name in (folders or {}).items() if name and field not in layout]
         if IMAGE not in layout or (missing and split in ("train", "val")):
-            present = [each.name for each in listing.subfolders(outer.get(split, root))]
-            raise DataError(
-                f"{outer.get(split, root)} has no folder {some(missing or ['images'])}, only {some(present)}."
-            )
+            present = [each.name for each in listing.subfolders(parent)]
+            raise DataError(f"{parent} has no folder {some(missing or ['images'])}, only {some(present)}.")
         tables[split] = _match(root, layout, encoding, skipped, beside=TEXT not in (folders or {}))
     if all(len(table.columns) == 2 for table in tables.values()):
         raise DataError(
@@ -67,6 +53,32 @@ def read_pairs(
     if "test" in tables and len(tables["test"].columns) == 2 and "predict" not in tables:
         tables["predict"] = tables.pop("test")
     return tables
+
+
+def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, tuple[Path, dict[str, Path]]]:
+    """Each split's folder for each field. Splits may be above those, as in `train/images`, or within them."""
+    found = _find_folders(root, folders)
+    if _has_captions(root) and found.keys() <= {IMAGE} and IMAGE not in (folders or {}):
+        found = {IMAGE: root}
+    elif IMAGE not in found and (outer := listing.split_folders(root, lambda folder: True)):
+        listing.mention_the_rest(root, outer.values())
+        return {split: (each, _find_folders(each, folders) or {IMAGE: each}) for split, each in outer.items()}
+    found = found or {IMAGE: root}
+    inner = {field: listing.split_folders(folder, lambda each: True) for field, folder in found.items()}
+    if not inner.get(IMAGE):
+        return {"train": (root, found)}
+    if loose := list(filter(is_image_name, listing.walk(found[IMAGE], deep=False))):
+        raise DataError(f"{found[IMAGE]} has split folders, but also images in no split: {some(loose)}. Move them.")
+    listing.mention_the_rest(found[IMAGE], inner[IMAGE].values())
+    return {
+        split: (root, {field: each[split] for field, each in inner.items() if split in each}) for split in inner[IMAGE]
+    }
+
+
+def _has_captions(folder: Path) -> bool:
+    names = listing.walk(folder, deep=False)
+    stems = {os.path.splitext(name)[0] for name in names if is_image_name(name)}
+    return any(name.endswith(_TEXT_SUFFIXES[:2]) and os.path.splitext(name)[0] in stems for name in names)
 
 
 def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[str, Path]:
@@ -125,19 +137,3 @@ def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] = _
             if found.setdefault(stem, path) != path:
                 raise DataError(f"{root / found[stem]} and {root / path} have the same stem. Rename or remove one.")
     return found
-
-
-def prompt_text(content: str, where: str) -> str:
-    """Plain text without its final line end, or the "text" of a JSON object."""
-    try:
-        value = json.loads(content) if content.lstrip().startswith("{") or where.endswith(".json") else None
-    except (ValueError, RecursionError) as error:
-        if where.endswith(".json"):
-            raise DataError(f"{where} is not valid JSON: {error}.") from None
-        value = None  # "{red|blue} circle" is a prompt
-    if value is None:
-        return content.removesuffix("\n").removesuffix("\r")
-    texts = [each for key, each in value.items() if conventional(key) == TEXT] if isinstance(value, dict) else [value]
-    if not texts or not isinstance(texts[0], str):
-        raise DataError(f'{where} is JSON without a "text" string.')
-    return texts[0]

@@ -1,10 +1,12 @@
 """Parquet manifests, with paths or with the images inside."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +25,7 @@ class Parquet(NamedTuple):
     """`remote` has the image columns that stay where they are; `values` has them too, but empty."""
 
     values: pa.Table
+    sizes: list[int]  # of each file, in rows
     remote: Mapping[str, RemoteParquet]
     class_names: Mapping[str, list[str]]
 
@@ -45,6 +48,12 @@ def read_parquet(files: Sequence[File]) -> Parquet:
         parts = [part for each in pool.map(partial(_values, left_out=images), files, footers) for part in each]
     values = concatenate(parts or [schema.empty_table().drop_columns(images)])
 
+    rows = [footer.num_rows for footer in footers]
+    class_names = [_class_names(footer.schema.to_arrow_schema()) for footer in footers]
+    if odd := [file.title for file, each in zip(files, class_names, strict=True) if each != class_names[0]]:
+        raise DataError(
+            f"{odd[0]} numbers its classes otherwise than {files[0].title}. Join them with MixedDataModule."
+        )
     groups = [
         (file, footer, at)
         for file, footer in zip(distant, footers, strict=False)
@@ -53,11 +62,17 @@ def read_parquet(files: Sequence[File]) -> Parquet:
     sizes = np.array([footer.row_group(at).num_rows for _, footer, at in groups], np.int64)
     group_of = np.repeat(np.arange(len(sizes)), sizes)
     within = np.arange(len(group_of)) - (sizes.cumsum() - sizes)[group_of]
-    for name in images:
-        empty = pa.nulls(len(group_of), pa.binary())
-        values = values.append_column(name, empty) if values.num_columns else pa.table({name: empty})
+    added = {name: pa.nulls(len(group_of), pa.binary()) for name in images}
+    # A partitioned table keeps a column's values in the names of its folders.
+    partitions = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.title)) for file in files]
+    for name in partitions[0].keys() - set(schema.names):
+        added[name] = pa.array([unquote(each.get(name, "")) for each in partitions]).take(
+            np.repeat(range(len(rows)), rows)
+        )
+    for name, column in added.items():
+        values = values.append_column(name, column) if values.num_columns else pa.table({name: column})
     return Parquet(
-        values, {name: RemoteParquet(name, groups, group_of, within) for name in images}, _class_names(schema)
+        values, rows, {name: RemoteParquet(name, groups, group_of, within) for name in images}, class_names[0]
     )
 
 

@@ -8,7 +8,7 @@ import posixpath
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from datamodules.errors import DataError
@@ -19,7 +19,6 @@ from datamodules.storage import File, LocalFile, RemoteFile
 from datamodules.table.images import MAX_FILE_BYTES
 
 MAX_TEXT_BYTES = 16 << 20
-TEXT_SUFFIXES = ("txt", "text", "caption", "prompt", "cls", "cls2", "label", "class", "json")
 
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _COMPRESSED_SUFFIXES = (".tgz", ".gz", ".bz2", ".xz")
@@ -53,7 +52,7 @@ def seekable(file: File) -> File:
     return LocalFile(str(derived(file, "unpacked", unpack)))
 
 
-def members(file: File, title: str) -> list[Member]:
+def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Member]:
     """The files in the archive, or in several that were joined with `cat`, without litter. Links give their targets."""
     found: list[Member] = []
     by_name: dict[str, Member] = {}
@@ -63,7 +62,7 @@ def members(file: File, title: str) -> list[Member]:
             name = composed(posixpath.normpath(info.name.replace("\\", "/")).lstrip("/"))
             if info.isdir() or any(is_litter(part) for part in name.split("/") if part != ".."):
                 continue
-            is_text = name.rpartition(".")[2].lower() in TEXT_SUFFIXES
+            is_text = name.rpartition(".")[2].lower() in text_suffixes
             if info.size >= (MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES) or info.issparse():
                 limit = MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES
                 raise DataError(f"{title}, member {name} is sparse, or past the limit of {limit >> 20:,} MiB.")

@@ -1,10 +1,12 @@
-"""Reading a manifest's lines, and the chunks of records that they become."""
+"""Text files: a manifest's lines, the chunks of records that they become, and prompts."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.errors import DataError
+from datamodules.fields import TEXT, conventional
 
 MAX_LINE = 16 << 20  # characters
 CHUNK_ROWS = 1 << 16
@@ -46,3 +48,19 @@ def not_text(path: Path, encoding: str, error: UnicodeError) -> DataError:
         f"{path} is not text in {encoding.removesuffix('-sig').upper()}: {error}. "
         'Save it as UTF-8, or give its encoding, such as encoding="cp1252" or "utf-16".'
     )
+
+
+def prompt_text(content: str, where: str) -> str:
+    """Plain text without its final line end, or the "text" of a JSON object."""
+    try:
+        value = json.loads(content) if content.lstrip().startswith("{") or where.endswith(".json") else None
+    except (ValueError, RecursionError) as error:
+        if where.endswith(".json"):
+            raise DataError(f"{where} is not valid JSON: {error}.") from None
+        value = None  # "{red|blue} circle" is a prompt
+    if value is None:
+        return content.removesuffix("\n").removesuffix("\r")
+    texts = [each for key, each in value.items() if conventional(key) == TEXT] if isinstance(value, dict) else [value]
+    if not texts or not isinstance(texts[0], str):
+        raise DataError(f'{where} is JSON without a "text" string.')
+    return texts[0]

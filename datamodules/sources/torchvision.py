@@ -13,6 +13,7 @@ from PIL import Image
 
 from datamodules.errors import DataError, OptionError, suggest
 from datamodules.fields import FIELDS, ID, IMAGE, LABEL, plain
+from datamodules.labels import numbers_below
 from datamodules.progress import track
 from datamodules.sources import listing
 from datamodules.table import Arrays, Column, Items, Numbers, Table, numbered
@@ -43,7 +44,7 @@ def open_splits(kind: Any, root: Path, download: bool, arguments: Mapping[str, A
     for split, ways in choices.items():
         for way in ways:
             try:
-                found[split] = kind(str(root), **way, **common)
+                found[split] = kind(root=str(root), **way, **common)
                 break
             except (RuntimeError, OSError, TypeError, ValueError) as error:
                 if "for argument split" not in str(error):  # which is how a set says that it has no such split
@@ -65,7 +66,7 @@ def read_dataset(dataset: Any, split: str, root: Path) -> Table:
 
     name, column = _images(dataset, first, [pair[0] for pair in listed] if listed else None, root)
     names = [each if isinstance(each, str) else each[0] for each in getattr(dataset, "classes", None) or ()]
-    classes = names if len(names) > numbers.max() else [str(number) for number in range(numbers.max() + 1)]
+    classes = names if len(names) > numbers.max() else numbers_below(numbers.max() + 1)
     return Table({ID: numbered(f"{split}/", len(dataset)), name: column, LABEL: Numbers(numbers)}, classes)
 
 

@@ -98,6 +98,10 @@ class MultiHot(Column):
     indices: Rows
     width: int
 
+    @classmethod
+    def of_flags(cls, flags: npt.NDArray[Any]) -> "MultiHot":
+        return cls(np.append(0, np.count_nonzero(flags, axis=1).cumsum()), flags.nonzero()[1], flags.shape[1])
+
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
@@ -120,6 +124,7 @@ class Items(Column):
     source: Any
     title: str
     namer: Callable[[int], str] | None = None
+    classes: Sequence[str] | None = None  # that the labels within the items index
 
     def __len__(self) -> int:
         return len(self.source)

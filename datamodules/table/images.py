@@ -24,6 +24,11 @@ MAX_FILE_BYTES = 2 << 30
 
 
 class ImageColumn(Column):
+    @property
+    def nameless(self) -> bool:
+        """Whether an image is known only by its content, so that ids may shift when rows are added."""
+        return False
+
     @abstractmethod
     def read(self, row: int, limit: int | None = None) -> bytes:
         """The encoded image. With a limit, that many bytes from its start are enough."""
@@ -126,8 +131,12 @@ class Embedded(ImageColumn):
     def __len__(self) -> int:
         return len(self.content)
 
+    @property
+    def nameless(self) -> bool:
+        return True
+
     def _file(self, row: int) -> Files | None:
-        return self.files if self.files and not self.content[row].is_valid else None
+        return self.files if self.files and not self.content[row].is_valid and self.files.paths[row].is_valid else None
 
     def read(self, row: int, limit: int | None = None) -> bytes:
         if files := self._file(row):
@@ -143,14 +152,19 @@ class Embedded(ImageColumn):
         return files.stamp(row) if files else super().stamp(row)
 
     @cached_property
+    def stored_paths(self) -> Arrow | None:
+        """Without the folder that they share, which differs between machines."""
+        if self.files is None or self.files.paths.null_count == len(self):
+            return None
+        shared = common_folder(*pc.min_max(self.files.paths).as_py().values())
+        return pc.utf8_slice_codeunits(self.files.paths, len(shared))
+
+    @cached_property
     def hashes(self) -> Hashes:
-        if self.files and self.content.null_count:
-            # Paths may be absolute, and must not make the split differ between machines.
-            paths = self.files.paths.fill_null("")
-            shared = len(common_folder(*pc.min_max(paths).as_py().values()))
-            names = hash_strings(pc.utf8_slice_codeunits(paths, shared))
-            return np.where(np.asarray(self.content.is_valid()), hash_strings(self.content), names)
-        return hash_strings(self.content)
+        hashes = hash_strings(self.content)
+        if self.content.null_count and self.stored_paths is not None:
+            return np.where(np.asarray(self.content.is_valid()), hashes, hash_strings(self.stored_paths))
+        return hashes
 
 
 @dataclass(eq=False)
@@ -189,6 +203,10 @@ class Gathered(ImageColumn):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def nameless(self) -> bool:
+        return self.column.nameless
 
     def read(self, row: int, limit: int | None = None) -> bytes:
         return self.column.read(int(self.rows[row]), limit)

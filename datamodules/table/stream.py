@@ -13,3 +13,4 @@ class Stream:
     table: Callable[[list[Any], list[int]], Table]  # of some items, given their places in the stream
     shuffle_buffer: int
     template: Table  # the columns and classes, with no rows
+    length: int | None = None  # if the stream says

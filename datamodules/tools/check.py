@@ -11,6 +11,7 @@ import xxhash
 from PIL import Image
 
 from datamodules.base import DataModule
+from datamodules.errors import DataError
 from datamodules.fields import IMAGE, LABEL, MASK
 from datamodules.images.decode import decode
 from datamodules.images.masks import MaskFormat
@@ -41,6 +42,10 @@ def check(module: DataModule) -> Report:
     histogram = np.zeros((3, 256), np.int64)
     for split in splits:
         report.samples[split] = 0
+        try:
+            module.dataset(split)
+        except DataError as error:  # masks that training would refuse
+            report.unreadable.append(Problem(split, str(error)))
         balance = Counter(dict.fromkeys(module.classes or (), 0))
         for record, seen in each_record(module, split, look, "Checking"):
             report.samples[split] += 1

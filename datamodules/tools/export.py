@@ -1,6 +1,7 @@
 """Writing a module's split out, as class folders or as manifests."""
 
 import json
+import logging
 import os
 import shutil
 from collections import Counter
@@ -12,7 +13,10 @@ from datamodules.base import DataModule
 from datamodules.errors import OptionError
 from datamodules.fields import ID, IMAGE, LABEL, is_image_name
 from datamodules.files import PathLike
+from datamodules.labels import sorted_names
 from datamodules.tools.records import Record, each_record, new_folder, read_or_skip, splits_of, suffix_of
+
+log = logging.getLogger(__name__)
 
 Method = Literal["copy", "symlink", "hardlink", "manifest"]
 
@@ -33,6 +37,9 @@ def export_split(module: DataModule, destination: PathLike, method: Method = "co
                 counts[split] += bool(content)
             if lines:
                 (folder / f"{split}.jsonl").write_text("".join(lines), "utf-8")
+    classes = module.classes or []
+    if classes != sorted_names(classes) or (all(map(str.isdecimal, classes)) and len(classes) > 1):
+        log.info("To keep the class indices, read the result with classes=%s.", classes)
     return dict(counts)
 
 

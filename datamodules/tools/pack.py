@@ -12,6 +12,7 @@ from datamodules.base import DataModule
 from datamodules.fields import ID, IMAGE, LABEL, TEXT
 from datamodules.files import PathLike, absolute
 from datamodules.sources.tar import PACK_NOTE
+from datamodules.table import Numbers
 from datamodules.tools.records import each_record, new_folder, read_or_skip, splits_of, suffix_of
 
 VERSION = 1
@@ -24,7 +25,9 @@ def pack(module: DataModule, destination: PathLike, shard_bytes: int = 500_000_0
     with new_folder(destination, module) as folder:
         names = {split: _write(_samples(module, split), folder, split, shard_bytes) for split in splits_of(module)}
         shards = [name for each in names.values() for name in each]
-        note = {"format_version": VERSION, "classes": module.classes, "shards": shards}
+        labelled = any(isinstance(table.columns.get(LABEL), Numbers) for table in module.tables.values())
+        kind = "regression" if labelled and module.classes is None else None
+        note = {"format_version": VERSION, "classes": module.classes, "label_type": kind, "shards": shards}
         (folder / PACK_NOTE).write_text(json.dumps(note, indent=1))
     return {split: [absolute(destination) / name for name in each] for split, each in names.items()}
 
@@ -48,7 +51,7 @@ def _other_members(values: dict[str, Any], has_classes: bool) -> Members:
     if isinstance(values.get(LABEL), int):
         members["cls"] = b"%d" % values.pop(LABEL)
     elif has_classes and isinstance(values.get(LABEL), list):
-        values[LABEL] = [int(flag) for flag in values[LABEL]]
+        values[LABEL] = [index for index, flag in enumerate(values[LABEL]) if flag]
     if isinstance(values.get(TEXT), str):
         members["txt"] = values.pop(TEXT).encode()
     return members | {"json": json.dumps(values, default=str).encode()}

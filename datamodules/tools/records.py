@@ -19,7 +19,7 @@ from datamodules.base import DataModule
 from datamodules.errors import OptionError
 from datamodules.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, conventional
 from datamodules.files import PathLike, absolute
-from datamodules.images.decode import open_image
+from datamodules.images.decode import decode, open_image
 from datamodules.loading.mixture import INDEX, PART, MixedSamples, as_fields
 from datamodules.machine import usable_cores
 from datamodules.modules.mixed import MixedDataModule
@@ -136,7 +136,8 @@ def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
         try:
             images, values = record.read()
             for data in images.values():
-                suffix_of(data)
+                if suffix_of(data) != "npy":
+                    decode(data, rows_needed=lambda size, reduction: 1)  # enough to find a cut
         except Exception as error:
             module.skipped.add(Failure.of(record.id, record.where(), error))
             return None

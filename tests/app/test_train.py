@@ -89,7 +89,7 @@ def test_every_data_config_trains(tmp_path, photos, monkeypatch, name):
             for group in ("collate", "callbacks", "debug")
             for path in sorted(CONFIGS.glob(f"{group}/*.yaml"))
         ),
-        "model=cnn logger=none trainer=cpu",
+        "model=cnn logger=none trainer=cpu trainer.precision=64",
         "model=torchvision model.backbone=squeezenet1_1 data.image_size=32",
         "experiment=finetune model.pretrained=false model.backbone=timm/test_resnet data.image_size=64",
         "data.buckets=true data.sampler=balanced data.channels_last=true data.normalize_on_device=true",

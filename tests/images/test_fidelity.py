@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as reference
 
@@ -171,6 +172,8 @@ class Shifted(v2.CenterCrop):
         [v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Pad(3)],
         [v1.Lambda(lambda image: image.convert("L")), v1.CenterCrop(20)],
         [v1.Lambda(lambda image: v1.ToTensor()(image)), v1.CenterCrop(20), v1.Normalize(MEAN, STD)],
+        [v2.ToImage(), v2.Lambda(lambda image: 255 - image, tv_tensors.Image)],
+        [v1.Lambda(np.array), v2.ToPILImage(), v2.RandomInvert(1.0)],
         [v2.GaussianBlur(3, 1.0), v2.Pad(2), v2.RandomInvert(1.0)],
     ],
 )

@@ -123,6 +123,9 @@ def palette_mask():
         (Image.fromarray(IDS).convert("RGB"), None, IDS),
         (Image.fromarray(IDS.astype(np.uint16) * 300), None, IDS.astype(int) * 300),
         (Image.fromarray(IDS > 2), None, IDS > 2),
+        (Image.fromarray(IDS.astype(np.uint8) * 50 + 5), np.arange(6) * 50 + 5, IDS),
+        (Image.fromarray(IDS), {1: -100, 2: 0, 3: 0, 4: 0, 5: 0}, np.where(IDS == 1, -100, 0)),
+        (Image.merge("LA", [Image.new("L", (80, 64)), Image.fromarray(IDS * 50)]), {0: 0, 255: 1}, IDS > 2),
         (Image.fromarray((IDS > 2).astype(np.uint8) * 255), {0: 0, 255: 1}, IDS > 2),
         (palette_mask().convert("RGB"), [(id * 50, 255 - id * 50, 9) for id in range(6)], IDS),
         (palette_mask(), {f"{id * 50},{255 - id * 50},9": id % 2 for id in range(6)}, IDS % 2),
@@ -156,3 +159,9 @@ def test_prompt_dropout_is_for_training_and_comes_before_tokenizing(tmp_path):
         row["attention_mask"].sum() == 4 * bool(row["text"]) and row["input_ids"].shape == (24,) for row in train
     )
     assert {row["text"] for row in rows(module.val_dataloader())} == {"a cat"}
+
+
+@pytest.mark.parametrize("step", [v2.Pad(2), v2.RandomRotation((45, 45))])
+def test_masks_may_be_padded_with_torchs_own_ignore_index(tmp_path, step):
+    (row,) = rows(triples(tmp_path, count=1, ignore_index=-100, train_transform=[step, *TO_FLOAT]).train_dataloader())
+    assert row["mask"].unique().tolist() == [-100, 1, 2, 3, 4, 5]

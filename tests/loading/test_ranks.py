@@ -206,3 +206,18 @@ def test_a_bad_sample_on_one_rank_ends_them_all(damaged):
     outcomes = on_ranks(2, _fit_and_leave, damaged)
     assert "a/000.jpg" in str(outcomes[0])
     assert isinstance(outcomes[1], Exception)
+
+
+class LooksOnOneRank(Recorder):
+    def on_train_epoch_end(self):
+        if self.global_rank == 0:
+            next(iter(self.trainer.datamodule.val_dataloader()))
+
+
+def _look(root):
+    modules = folder(root, val_split=None, on_error="skip"), DatasetDataModule(Stream(9), Stream(9))
+    return [len(fit(module, model=LooksOnOneRank(), max_epochs=2).seen["train"]) for module in modules]
+
+
+def test_one_rank_may_look_at_a_batch_by_itself(damaged):
+    assert succeeded(on_ranks(2, _look, damaged)) == [[6, 2], [6, 2]]

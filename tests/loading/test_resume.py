@@ -204,3 +204,21 @@ def test_a_checkpoint_from_a_stock_loader_loads_as_usual(root):
     stock.fit(Recorder(), DataLoader([{"id": "x", "image": torch.ones(3, 2, 2)}]))
     stock.save_checkpoint("stock.ckpt")
     assert len(fit(data(root), "stock.ckpt", max_epochs=2).ids()) == 14
+
+
+def test_a_look_at_the_start_of_a_resumed_fit_changes_nothing(root):
+    class Looks(Recorder):
+        def on_train_start(self):
+            next(iter(self.trainer.datamodule.train_dataloader()))
+
+    whole = fit(data(root), max_epochs=2, callbacks=[SaveAfter(6, "saved.ckpt")])
+    assert fit(data(root), "saved.ckpt", Looks(), max_epochs=2).seen["train"] == whole.seen["train"][6:]
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_second_fit_of_one_trainer_goes_on_from_where_it_stopped(root, stop):
+    module, model, same = data(root), Recorder(), trainer(max_steps=stop)
+    same.fit(model, module)
+    same.fit_loop.epoch_loop.max_steps = 11
+    same.fit(model, module)
+    assert model.samples() == fit(data(root), max_steps=11).samples()

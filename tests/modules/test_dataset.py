@@ -3,13 +3,15 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from datamodules import DataError, DatasetDataModule, OptionError
 from tests.data import TO_FLOAT, class_folders, photo
+from tests.training import SaveAfter, fit
 
 X, Y = torch.arange(24.0).view(6, 4), torch.tensor([0, 1, 0, 1, 0, 2])
 BYTES = torch.stack([v2.PILToTensor()(photo(n, (8, 8))) for n in range(6)])
@@ -26,6 +28,7 @@ def first_batch(data, **options):
         (TensorDataset(X, Y), (X, Y)),
         ((X, Y, X.numpy()), (X, Y, X)),
         (X, X),
+        ((X, Y.tolist()), (X, Y)),
         (X.bfloat16(), X.bfloat16()),
         ({"x": X, "y": Y}, {"x": X, "y": Y}),
         (list(zip(X, Y.tolist(), strict=True)), (X, Y)),
@@ -95,7 +98,55 @@ def test_a_failing_item_is_named():
         first_batch(Fragile())
 
 
-@pytest.mark.parametrize("data", [iter([1]), "a path", (X, Y[:2])])
+@pytest.mark.parametrize("data", [iter([1]), "a path", DataLoader(X), (X, Y[:2])])
 def test_what_is_no_dataset_is_refused(data):
     with pytest.raises(OptionError, match="train"):
         first_batch(data)
+
+
+def test_items_follow_the_class_map(tmp_path):
+    train, val = (ImageFolder(class_folders(tmp_path / name, 6, name), v1.ToTensor()) for name in ("abc", "bc"))
+    assert next(iter(DatasetDataModule(train, val).val_dataloader()))[1].tolist() == [1, 1, 1, 2, 2, 2]
+    assert first_batch(train, classes=["c", "b", "a"])[1].tolist() == [2, 2, 1, 1, 0, 0]
+
+
+def test_validation_is_spared_the_datasets_own_augmentation(tmp_path):
+    dataset = ImageFolder(class_folders(tmp_path, 30), v1.Compose([v1.ToTensor(), v1.RandomErasing(1, value=9)]))
+    module = DatasetDataModule(Subset(dataset, range(30)))
+    assert (module.first_batch("train")[0].max(), module.first_batch("val")[0].max() <= 1) == (9, True)
+
+
+def test_partners_move_with_the_image_or_are_refused():
+    flip, masks = v2.RandomHorizontalFlip(1), BYTES[:, 0]
+    typed = [(tv_tensors.Image(image), tv_tensors.Mask(mask)) for image, mask in zip(BYTES, masks, strict=True)]
+    torch.testing.assert_close(first_batch(typed, train_transform=flip), (BYTES.flip(3), masks.flip(2)))
+    for data in ({"image": BYTES, "mask": masks}, TensorDataset(BYTES, masks)):
+        with pytest.raises(OptionError, match="sample_transform"):
+            first_batch(data, train_transform=flip)
+
+
+def test_arrays_reach_a_transform_as_they_were_given():
+    import albumentations
+
+    arrays = BYTES.permute(0, 2, 3, 1).numpy()
+    for data, transform in [
+        (arrays, lambda array: v1.ToTensor()(array)),
+        (arrays / np.float32(255), v1.ToTensor()),
+        (list(arrays), [v2.ToImage(), v2.RandomInvert(0), v2.ToDtype(torch.float32, scale=True)]),
+        (arrays, albumentations.Compose([albumentations.ToFloat()])),
+    ]:
+        torch.testing.assert_close(first_batch(data, train_transform=transform), BYTES / 255)
+
+
+def test_a_stream_that_knows_its_length_keeps_it():
+    class Sized(IterableDataset):
+        def __len__(self):
+            return 9
+
+        def __iter__(self):
+            return ({"id": str(n), "image": torch.ones(3, 1, 1)} for n in range(9))
+
+    options = {"max_epochs": 2, "val_check_interval": 0.5}
+    whole = fit(DatasetDataModule(Sized(), Sized(), batch_size=2), callbacks=[SaveAfter(3, "saved.ckpt")], **options)
+    assert len(whole.ids()) == 18
+    assert fit(DatasetDataModule(Sized(), Sized(), batch_size=2), "saved.ckpt", **options).ids() == whole.ids()[6:]

@@ -69,7 +69,8 @@ def test_an_empty_class_keeps_its_index_and_digits_sort_by_value(tmp_path, caplo
 
 
 @pytest.mark.parametrize(
-    "names", [("Train", "valid", "TEST"), ("training_set", "Validation", "test_set"), ("seg_train", "val", "seg_test")]
+    "names",
+    [("Train", "valid", "TEST"), ("training_set", "Validation", "test_set"), ("cars_train", "val", "cars_test")],
 )
 def test_split_folders_in_any_spelling(tmp_path, names):
     module = files(tmp_path, f"{names[0]}/a/1.jpg", f"{names[0]}/b/1.jpg", f"{names[1]}/b/2.jpg", f"{names[2]}/a/3.jpg")
@@ -107,6 +108,7 @@ def test_classes_picks_and_orders(tmp_path):
         (["train/a/1.jpg", "val/a/1.jpg", "valid/a/1.jpg"], {}, "both the val split"),
         (["cat/1.jpg", "dog/1.jpg"], {"classes": ["cats", "dog"]}, "no folder is named 'cats'"),
         (["a/1.jpg", "a/2.CR2"], {}, "2.CR2 is a camera's raw file"),
+        (["PetImages/cat/1.jpg", "PetImages/dog/1.jpg"], {}, "Did you mean the root .*PetImages"),
         (["a/1.txt"], {}, "Found no images"),
     ],
 )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -146,3 +147,21 @@ def test_a_builder_script_runs_only_when_named_and_sees_new_data(tmp_path):
 def test_a_hub_name_that_cannot_be_reached_is_explained():
     with pytest.raises(DataError, match="Cannot load the dataset 'someone/something'"):
         read("someone/something").prepare_data()
+
+
+def test_class_labels_keep_their_meaning(dataset, datasets):
+    assert column(read(dataset.with_transform(lambda batch: batch), classes=NAMES[::-1]), "label")[:2] == [1, 0]
+    assert column(read(dataset.select([1]), classes=["ant"]), "label") == [0]
+    assert column(
+        read(dataset.select([0, 1]).map(lambda row: {"label": row["label"] or -1}), on_error="skip"), "label"
+    ) == [1]
+    features = datasets.Features({"image": datasets.Image(), "labels": [datasets.ClassLabel(names=["2", "1", "0"])]})
+    assert column(read(datasets.Dataset.from_dict({"image": [photo(0)], "labels": [[0, 1]]}, features)), "label") == [
+        [1, 1, 0]
+    ]
+
+
+def test_images_kept_as_arrays_get_the_recipe(datasets):
+    features = datasets.Features({"image": datasets.Array3D((30, 40, 3), "uint8")})
+    stored = datasets.Dataset.from_dict({"image": [np.asarray(photo(0))]}, features)
+    assert HuggingFaceDataModule(stored, image_size=8).first_batch()["image"].shape == (1, 3, 8, 8)

@@ -122,6 +122,10 @@ def test_raw_tsv_keeps_its_quotes_and_csv_numbers_are_numbers():
         (["3", "0", "1.0"], {}, [3, 0, 1], ["0", "1", "2", "3"]),
         (["0.5", "2", "-1e1"], {}, [0.5, 2, -10], None),
         (["bär", "ba\u0308r", "x"], {}, [0, 0, 1], ["bär", "x"]),
+        (['"[1.0, 0.0]"', '"[0., 1.]"', '"[True, True]"'], {}, [[1, 0], [0, 1], [1, 1]], ["0", "1"]),
+        (["['a' 'b c']", "\"('a',)\"", "[b c]"], {}, [[1, 1], [1, 0], [0, 1]], ["a", "b c"]),
+        (["[10.0 21.0]", "[1.0 2.0]", "[3.0 4.0]"], {}, [[10, 21], [1, 2], [3, 4]], None),
+        (["1.0", "02", "3"], {"classes": ["1", "2", "3"]}, [0, 1, 2], ["1", "2", "3"]),
         (["NA", "null", "none"], {}, [0, 2, 1], ["NA", "none", "null"]),
         (["1990", "2000", "2001"], {"label_type": "regression"}, [1990, 2000, 2001], None),
         (['"1,5"', "2", "3"], {"label_type": "regression"}, [1.5, 2, 3], None),
@@ -155,6 +159,7 @@ def test_kinds_of_label(cells, options, labels, classes):
         ("image,label,Label\nimg/a.png,x,y\n", "two columns are named"),
         ("image,label\nimg/a.png,Cat\nimg/a.png,cat\n", "differ only in letter case"),
         ("image,label\nimg/a.png,\n", "the label is missing"),
+        ('[{"image": "img/a.png", "label": "x"}, {"image": "img/a.png", "label": NaN}]', "the label is missing"),
         ("image;label\nimg/a.png;1,5\n", "decimal number or a list"),
         ("image,label\nimg/a.png,1.5\nimg/a.png,big\n", "mix numbers"),
         ("image,label\nimg/a.png,-1\nimg/a.png,1\n", "cannot be a class index"),
@@ -243,3 +248,55 @@ def test_a_large_manifest_is_indexed_once_and_again_when_it_changes(monkeypatch)
         patch.delattr(manifest, "read_delimited")
         assert column(module.with_options(), "label") == [1, 0, 1]
     assert column(read(lines("{},x\n")), "label") == [0, 0, 0]
+
+
+def test_a_stray_quote_swallows_no_records():
+    content = 'image,text\nimg/a.png,"a quote starts\nimg/a.png,plain\nimg/a.png,a tv of 32"\n'
+    assert column(read(content.replace(",", "\t")), "text") == ['"a quote starts', "plain", 'a tv of 32"']
+    with pytest.raises(DataError, match="line 2: a quotation mark opens"):
+        read(content).setup()
+
+
+def test_odd_first_records_are_not_taken_for_a_header():
+    assert column(read("img/a,x\nimg/b c,y\nimg/ü.png,x\n"), "id") == PATHS
+    with pytest.raises(DataError, match=r"a copy\.jgp.*line 1"):
+        rows(read("a copy.jgp,y\nimg/a.png,x\n").train_dataloader())
+
+
+def test_lists_of_labels_of_any_length_after_a_path():
+    assert column(read("img/a.png 1\nimg/a.png 0 1\n", label_type="multilabel"), "label") == [[0, 1], [1, 1]]
+
+
+def test_a_split_column_is_honoured():
+    module = read("image,label,Split\nimg/a.png,x,train\nimg/b c.png,,TEST\nimg/ü.png,x,valid\n", val_split=None)
+    assert [column(module, "id", split) for split in ("train", "test", "val")] == [[path] for path in PATHS]
+    assert len(column(module.with_options(columns={"split": None, "label": None}), "id")) == 3
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_each_manifest_has_its_own_folder_and_more_may_be_added(tmp_path, suffix):
+    def add(number):
+        content = getattr(pandas.DataFrame({"image": ["0.png"]}), f"to_{suffix}")(index=False)
+        write(tmp_path / f"sets/{number}", {"0.png": png(number), f"list.{suffix}": content})
+        return rows(ManifestDataModule(f"sets/*/list.{suffix}", **PLAIN).train_dataloader())
+
+    assert [row["id"] for row in add(1)] == ["1/0.png"]
+    assert [(row["id"], (hwc(row["image"]) == photo(n)).all()) for n, row in enumerate(add(0))] == [
+        ("0/0.png", True),
+        ("1/0.png", True),
+    ]
+
+
+def test_partitioned_parquet_and_a_competitions_layout(tmp_path):
+    FRAME.to_parquet("parts", partition_cols=["label"])
+    assert column(ManifestDataModule("parts/*/*.parquet", root=".", **PLAIN), "label") == [0, 1, 1]
+    write(tmp_path, {"train/7.png": png(0)})
+    assert column(read("id,label\n7,x\n", "train.csv"), "id") == ["7.png"]
+
+
+def test_a_split_file_pins_embedded_images_whose_rows_move():
+    def validation(numbers):
+        frame = pandas.DataFrame({"image": [png(n) for n in numbers], "number": list(numbers)})
+        return column(read(frame.to_parquet(), val_split=4, split_file="split.csv"), "number", "val")
+
+    assert validation(range(5, 20)) == validation(range(20))

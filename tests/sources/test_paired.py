@@ -58,8 +58,10 @@ def test_prompt_files_hold_text_or_json(tmp_path):
         ("images/1.jpg masks/1.png masks/lonely.png", "lonely.png has no image"),
         ("1.jpg 1.txt lonely.jpg", "lonely.jpg has no text"),
         ("images/1.jpg images/1.png masks/1.png", "same stem"),
+        ("1.jpg 1.txt val/2.jpg val/2.txt", "images in no split"),
+        ("train/images/1.jpg train/labels/1.png val/images/1.jpg val/masks/1.png", "train alone has no mask"),
         ("images/1.jpg", "have no partners"),
-        ("train/images/1.jpg train/masks/1.png val/images/1.jpg", "val.*mask"),
+        ("train/images/1.jpg train/masks/1.png val/images/1.jpg", "val alone has no mask"),
     ],
 )
 def test_what_does_not_match_is_named(tmp_path, names, message):
@@ -79,3 +81,10 @@ def test_no_usual_recipe_flips_a_captioned_image(tmp_path):
     }
     images = column(read(tmp_path, files, train_transform=None, eval_transform=None, image_size=8), "image")
     assert all(image[..., 0].mean() < image[..., -1].mean() for image in images)
+
+
+def test_a_stray_folder_neither_hides_samples_nor_merges_splits(tmp_path, caplog):
+    assert column(read(tmp_path / "a", "1.jpg 1.txt img/2.jpg img/2.txt"), "id") == ["1.jpg", "img/2.jpg"]
+    names = " ".join(f"images/{split}/1.jpg masks/{split}/1.png" for split in ("train", "val", "holdout"))
+    assert column(read(tmp_path / "b", names), "id") == ["images/train/1.jpg"]
+    assert "'holdout' is in no split" in caplog.text

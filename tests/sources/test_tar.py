@@ -124,3 +124,29 @@ def test_a_missing_shard_is_named(tmp_path):
     tar(tmp_path / "0.tar", {"0.png": PNG})
     with pytest.raises(DataError, match=r"no file at .*1\.tar"):
         read("{0,1}.tar").setup()
+
+
+def test_a_second_image_is_never_a_sample_of_its_own(tmp_path):
+    shard = tar(tmp_path / "a.tar", {"0.jpg": PNG, "0.png": PNG, "0.depth.png": PNG, "1.jpg": PNG, "1.png": PNG})
+    with pytest.raises(DataError, match="two members for its image"):
+        read(shard).setup()
+    assert column(read(shard, columns={"conditioning_image": "png"}), "id") == ["a.tar/0", "a.tar/1"]
+
+
+def test_other_names_for_texts_and_labels(tmp_path):
+    members = {
+        "0.jpg": PNG,
+        "0.jpg.txt": "hi",
+        "0.cls": "1",
+        "0.class_name": "one",
+        "0.species": "ant",
+        "0.json": '{"a": {"b": "x"}}',
+    }
+    shard = tar(tmp_path / "a.tar", members)
+    assert (column(read(shard), "text"), column(read(shard), "label")) == (["hi"], [1])
+    assert [read(shard, columns={"label": each}).tables["train"].classes for each in ("species", "json.a.b")] == [
+        ["ant"],
+        ["x"],
+    ]
+    with pytest.raises(DataError, match="typo"):
+        read(shard, columns={"label": "json.typo"}).setup()

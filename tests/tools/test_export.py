@@ -97,3 +97,22 @@ def test_a_failure_leaves_nothing_behind(tmp_path):
         export_split(module("paired", tmp_path / "data"), "out")
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
     assert export_split(folder(root, on_error="skip", classes=["a", "b", "c"]), "out") == {"train": 6}
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [(["10", "20"], {"label_type": "regression"}), (["z|a", "a"], {"label_type": "multilabel", "classes": ["z", "a"]})],
+)
+def test_packing_keeps_the_kind_of_label(tmp_path, cells, options):
+    write(tmp_path, {"0.png": png(0), "a.csv": "image,label\n" + "".join(f"0.png,{cell}\n" for cell in cells)})
+    source = ManifestDataModule("a.csv", **PLAIN, **options)
+    copy = WebDatasetDataModule(pack(source, "packed")["train"], **PLAIN)
+    assert (column(copy, "label"), copy.classes) == (column(source, "label"), source.classes)
+
+
+def test_packs_with_different_classes_are_not_merged_by_number(tmp_path):
+    shards = [
+        pack(folder(class_folders(tmp_path / name, 2, name)), f"packed-{name}")["train"][0] for name in ("ab", "bc")
+    ]
+    with pytest.raises(DataError, match="number their classes differently"):
+        WebDatasetDataModule(shards).setup()

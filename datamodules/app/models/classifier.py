@@ -43,14 +43,14 @@ class Classifier(ReferenceModel):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = self.net(images.float().expand(-1, 3, -1, -1) if self.takes_colour else images.float())
+        outputs = self.net((images.expand(-1, 3, -1, -1) if self.takes_colour else images).to(self.dtype))
         scores: Tensor = outputs[0] if isinstance(outputs, tuple) else outputs  # Inception adds auxiliary ones
         return scores
 
     def score(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         outputs, labels = self(batch[IMAGE]), batch[LABEL]
         if self.target == "regression":
-            labels = labels.view_as(outputs).float()
+            labels = labels.view_as(outputs).to(outputs.dtype)
             return functional.mse_loss(outputs, labels), (outputs.detach(), labels)
         if self.target == "multilabel":
             return functional.binary_cross_entropy_with_logits(outputs, labels), (outputs > 0, labels > 0.5)

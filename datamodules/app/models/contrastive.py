@@ -31,7 +31,7 @@ class Contrastive(ReferenceModel):
         starts = torch.tensor([0, *map(len, words[:-1])], device=self.device).cumsum(0)
         texts = self.words(torch.tensor([word for each in words for word in each], device=self.device), starts)
         similarity = (
-            _SHARPNESS * functional.normalize(self.images(batch[IMAGE].float())) @ functional.normalize(texts).T
+            _SHARPNESS * functional.normalize(self.images(batch[IMAGE].to(self.dtype))) @ functional.normalize(texts).T
         )
         own = torch.arange(len(similarity), device=self.device)
         return (functional.cross_entropy(similarity, own) + functional.cross_entropy(similarity.T, own)) / 2, None

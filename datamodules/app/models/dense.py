@@ -18,7 +18,7 @@ class TinyUNet(nn.Module):
         self.head = nn.Sequential(convolution(width, width), nn.Conv2d(width, outputs, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        fine = self.fine(images.float())
+        fine = self.fine(images)
         joined = fine + functional.interpolate(self.coarse(fine), fine.shape[-2:], mode="bilinear")
         outputs: Tensor = functional.interpolate(self.head(joined), images.shape[-2:], mode="bilinear")
         return outputs
@@ -40,7 +40,7 @@ class Segmenter(ReferenceModel):
         self.net, self.ignore_index = TinyUNet(in_channels, num_classes), ignore_index
 
     def score(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        outputs = self.net(batch[IMAGE])
+        outputs = self.net(batch[IMAGE].to(self.dtype))
         losses = functional.cross_entropy(outputs, batch[MASK], ignore_index=self.ignore_index, reduction="none")
         return losses.mean(), (outputs.argmax(1), batch[MASK])
 
@@ -56,4 +56,4 @@ class ImageToImage(ReferenceModel):
         self.net = TinyUNet(3, in_channels)
 
     def score(self, batch: Batch) -> tuple[Tensor, None]:
-        return functional.mse_loss(self.net(batch[CONDITIONING]), batch[IMAGE].float()), None
+        return functional.mse_loss(self.net(batch[CONDITIONING]), batch[IMAGE].to(self.dtype)), None
