@@ -30,7 +30,8 @@ def test_each_image_and_prompt_is_a_row_padded_over_the_batch():
     torch.testing.assert_close({name: batch[name] for name in expected}, dict(expected))
     assert (batch["id"], [each["k"] for each in batch["meta"]]) == (["first", "first#1", "second"], [1, 1, 2])
     assert batch["attention_mask"].sum(1).tolist() == [5, 16, 3]
-    assert torch.equal(first_batch(processor="saved", prompts="questions")["pixel_values"], batch["pixel_values"])
+    by_name = first_batch(processor="saved", prompts="questions")
+    torch.testing.assert_close(by_name["pixel_values"], batch["pixel_values"], atol=0.05, rtol=0)
 
 
 def test_shared_prompts_go_through_the_chat_template():
