@@ -40,7 +40,7 @@ class Options:
     num_workers: int | Auto = "auto"
     """Threads, or processes if your own code runs. "auto" is this rank's share of the cores; 0 runs in the caller."""
     prefetch_factor: int = 2
-    """Batches made ahead: in all for threads, and by each worker for processes."""
+    """How far to work ahead: about this many batches for threads, and this many for each worker process."""
     pin_memory: bool | Auto = "auto"
     """Whether batches are made in pinned memory; "auto" does so when training on CUDA."""
     timeout: float = 0

@@ -5,6 +5,7 @@ from an epoch's last batch, from an exception or from a run stopped in mid-epoch
 cursor is right in all these cases, and `FitLoop` brings the count into line with it.
 """
 
+import inspect
 import math
 import traceback
 import weakref
@@ -21,7 +22,7 @@ _HOOK_CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_s
 
 def within_a_hook() -> bool:
     """Whether Lightning is waiting for a hook or step of the user's model or callbacks."""
-    return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 class FitLoop:
@@ -40,7 +41,7 @@ class FitLoop:
         the training batches must not move the cursor.
         """
         fetcher = None
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             owner = frame.f_locals.get("self") if "lightning" in frame.f_code.co_filename else None
             if isinstance(owner, _DataFetcher):
                 fetcher = fetcher or owner

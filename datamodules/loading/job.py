@@ -13,6 +13,7 @@ from datamodules.errors import DataError
 from datamodules.files import absolute
 from datamodules.images.cache import PixelCache
 from datamodules.loading.fit_loop import within_a_hook
+from datamodules.loading.workspace import Pinned
 from datamodules.machine import usable_cores
 from datamodules.options import Options, cache_limit
 from datamodules.skipped import Skipped
@@ -103,15 +104,15 @@ class Job:
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
     @property
-    def pin_for(self) -> torch.device | None:
-        return self.device if self.options.pin_memory and self.device.type == "cuda" else None
+    def pinned(self) -> Pinned | None:
+        return Pinned(self.device) if self.options.pin_memory and self.device.type == "cuda" else None
 
     def cache(self, contents: str, images: int) -> PixelCache | None:
         limit, shared = cache_limit(self.options.cache), self.ranks.size > 1
         if limit == 0 or not images:
             return None
         if self._cache is None or self._cache[0] != (contents, shared):
-            launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")]
+            launch = [os.environ.get(name, os.getpgrp()) for name in ("MASTER_ADDR", "MASTER_PORT")]
             job = f"{launch} {next(_shared_caches)}" if shared else None
             folder = None if self.options.cache_dir is None else absolute(self.options.cache_dir)
             self._cache = (contents, shared), PixelCache(limit, folder, contents, images, job)

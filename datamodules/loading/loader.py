@@ -53,7 +53,8 @@ class Loader:
         workers, user_code = self._plan.job.workers, ", ".join(dict.fromkeys(self._maker.user_code))
         if not user_code:
             return f"fused, on {workers} threads" if workers else "fused, in the caller"
-        return f"{f'in {workers} worker processes' if workers else 'in the caller'}, to run {user_code}"
+        place = f"in {workers} worker processes" if workers else "in the caller"
+        return f"{place}, to run {user_code}"
 
     def __len__(self) -> int:
         steps = self._plan.count(self._pass())
@@ -80,12 +81,8 @@ class Loader:
 
     def _pass(self) -> Pass:
         which = Pass(self._plan.job.seed)
-        if (
-            self._maker.skip
-            and not self._probed
-            and self._plan.job.ranks.size > 1
-            and isinstance(self._plan, TablePlan)
-        ):
+        may_empty_a_batch = self._maker.skip and not self._plan.training and self._plan.job.ranks.size > 1
+        if may_empty_a_batch and not self._probed and isinstance(self._plan, TablePlan):
             self._leave_no_batch_empty(self._plan, which)
             self._probed = True
         return which
@@ -103,7 +100,7 @@ class Loader:
                 self.batch_size,
                 options.timeout,
                 options.channels_last,
-                job.pin_for,
+                job.pinned,
             )
             self._runner = job.ranks, maker.samples, Runner(maker, staffing)
             log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self._name, self.path)

@@ -17,11 +17,12 @@ from lightning_utilities import apply_to_collection
 from datamodules.errors import WorkerError
 from datamodules.loading.processes import Work, Worker, start_workers
 from datamodules.loading.threads import ThreadPool, thread_number
-from datamodules.loading.workspace import Pinned, Recycler, Workspace
+from datamodules.loading.workspace import Allocate, Pinned, Recycler, Workspace
 from datamodules.seeding import random_states_kept
 
 T = TypeVar("T")
 
+_FIELDS = 3  # large tensors in a batch, at most, as a rule
 _SAMPLES_PER_THREAD = 4  # a batch keeps about one thread busy for every so many samples
 
 
@@ -33,15 +34,14 @@ class Staffing:
     batch_size: int = 1
     timeout: float = 0
     channels_last: bool = False
-    pin_for: torch.device | None = None
+    pinned: Pinned | None = None
 
     @property
     def ahead(self) -> int:
         if self.in_processes:
             return self.workers * self.prefetch_factor
-        return 1 + self.prefetch_factor * math.ceil(
-            min(self.workers, self.workers * _SAMPLES_PER_THREAD / self.batch_size)
-        )
+        to_fill_the_threads = math.ceil(self.workers * min(1, _SAMPLES_PER_THREAD / self.batch_size))
+        return 1 + self.prefetch_factor * to_fill_the_threads
 
 
 class Runner:
@@ -49,7 +49,9 @@ class Runner:
 
     def __init__(self, work: Work, staffing: Staffing) -> None:
         self._work, self._staffing = work, staffing
-        self._allocate = Pinned(staffing.pin_for) if staffing.pin_for else Recycler(keep=3 * (staffing.ahead + 2))
+        # Torch guards a pinned block against reuse only through a tensor of its own, which one from a worker is not.
+        direct = None if staffing.in_processes else staffing.pinned
+        self._allocate: Allocate = direct or Recycler(keep=_FIELDS * (staffing.ahead + 2))
         self._crew: _Crew | None = None
 
     def map(
@@ -62,7 +64,7 @@ class Runner:
                 task = task_of(item)
                 with random_states_kept():
                     result = self._work(task, workspace)
-                yield item, _pinned(result, self._allocate)
+                yield item, _pinned(result, self._staffing.pinned)
             return
         if self._crew is None or not self._crew.usable:
             self._crew = _Crew(self._work, self._staffing, self._allocate)
@@ -95,11 +97,12 @@ class Runner:
 
 
 class _Crew:
-    def __init__(self, work: Work, staffing: Staffing, allocate: Recycler | Pinned) -> None:
+    def __init__(self, work: Work, staffing: Staffing, allocate: Allocate) -> None:
         # Processes first: they are forked before our threads exist.
         self._workers = start_workers(staffing.workers, work, staffing.channels_last) if staffing.in_processes else []
         self._pool = ThreadPool(staffing.workers)
-        self._make = partial(_make, work, self._workers, Workspace(allocate, self._pool.spread, staffing.channels_last))
+        workspace = Workspace(allocate, self._pool.spread, staffing.channels_last)
+        self._make = partial(_make, work, self._workers, workspace, staffing.pinned)
         self._owner = os.getpid()
         self.close = weakref.finalize(self, _dismiss, self._owner, self._workers, self._pool)
 
@@ -113,15 +116,15 @@ class _Crew:
         return self._pool.submit(partial(self._make, task))
 
 
-def _make(work: Work, workers: list[Worker], workspace: Workspace, task: Callable[[], Any]) -> Any:
+def _make(
+    work: Work, workers: list[Worker], workspace: Workspace, pinned: Pinned | None, task: Callable[[], Any]
+) -> Any:
     result = workers[thread_number() or 0](task(), workspace.allocate) if workers else work(task(), workspace)
-    return _pinned(result, workspace.allocate)
+    return _pinned(result, pinned)
 
 
-def _pinned(result: Any, allocate: object) -> Any:
-    if not isinstance(allocate, Pinned):
-        return result
-    return result._replace(batch=apply_to_collection(result.batch, torch.Tensor, allocate.pin))
+def _pinned(result: Any, pinned: Pinned | None) -> Any:
+    return result._replace(batch=apply_to_collection(result.batch, torch.Tensor, pinned.pin)) if pinned else result
 
 
 def _dismiss(owner: int, workers: list[Worker], pool: ThreadPool) -> None:
