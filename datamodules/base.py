@@ -1,23 +1,19 @@
 """The one LightningDataModule. A module for a kind of data says how to read it, and inherits all the rest."""
 
-import copy
-import inspect
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities.parsing import collect_init_args, save_hyperparameters
-from omegaconf import OmegaConf
 from PIL import Image
 
 from datamodules import assembly
 from datamodules.catalogue import CATALOGUE_OPTIONS, Catalogue
 from datamodules.collate import Collate
-from datamodules.errors import DataError, OptionError, some, suggest
+from datamodules.configured import Configured
+from datamodules.errors import DataError, OptionError
 from datamodules.fields import LABEL
 from datamodules.fingerprint import is_resplit
 from datamodules.images.cache import PixelCache
@@ -46,10 +42,11 @@ AnyLoader = TypeVar("AnyLoader", bound=Loader)
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(Options, LightningDataModule):
+class DataModule(Configured):
     """Subclasses are dataclasses that add their own arguments and implement `read`. `Options` lists the rest."""
 
     usual_tuple: ClassVar[tuple[str, ...] | None] = None
+    read_with: ClassVar[Sequence[str]] = CATALOGUE_OPTIONS  # options whose change means reading the data again
 
     def read(self) -> Mapping[str, Table | Stream]:
         """The data's own splits, under the names "train", "val", "test" and "predict"."""
@@ -59,22 +56,8 @@ class DataModule(Options, LightningDataModule):
         """The recipes to use where the user gives no transform."""
         return Usual.for_fields(table.columns)
 
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        parameters = inspect.signature(cls.__init__).parameters
-        if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-            for name in options.keys() - parameters.keys():
-                raise OptionError(f"{cls.__name__} has no option {name!r}. {suggest(name, list(parameters)[1:])}")
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
-        LightningDataModule.__init__(self)
-        for field in fields(self):
-            if OmegaConf.is_config(value := getattr(self, field.name)):
-                setattr(self, field.name, OmegaConf.to_container(value, resolve=True))
-        self.check_options()
-        self._given_classes = self.classes = None if self.classes is None else [str(name) for name in self.classes]
-        if self.classes and len(set(self.classes)) < len(self.classes):
-            raise OptionError(f"classes names a class twice: {some(self.classes, 20)}.")
+        super().__post_init__()
         self._trained_classes: list[str] | None = None
         self._start_job()
         self._forget()
@@ -169,25 +152,6 @@ class DataModule(Options, LightningDataModule):
             self._cursor.load_state_dict(state_dict)
         elif is_resplit(state_dict["data"], self._ready().fingerprint):
             log.warning("The data is split otherwise than for the checkpoint, so this may score its training samples.")
-
-    def with_options(self, **options: Any) -> Self:
-        """A copy with other values for some options, which reads the data anew."""
-        twin = copy.copy(self)
-        for name in options.keys() - (known := [field.name for field in fields(self)]):
-            raise OptionError(f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}")
-        for name, value in options.items():
-            setattr(twin, name, value)
-        twin.check_options()
-        return twin
-
-    def save_hyperparameters(self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True) -> None:
-        """For a subclass's own `__init__`. Lightning would save a dataclass's fields, transforms and all, instead."""
-        frame = frame or inspect.stack(0)[1].frame
-        given = {
-            name: each for level in collect_init_args(frame, [], classes=(DataModule,)) for name, each in level.items()
-        }
-        self._log_hyperparams = logger
-        save_hyperparameters(self, *args, ignore=ignore, frame=frame, given_hparams=given or None)
 
     def preview(self, split: str = "train", count: int = 16) -> Image.Image:
         """A PIL image of a batch as the model gets it, with its labels, captions and masks."""
@@ -290,7 +254,7 @@ class DataModule(Options, LightningDataModule):
     def _ready(self) -> Catalogue:
         if self._catalogue is None:
             self.prepare_data()
-            self.setup()
+            self.setup(None)
         assert self._catalogue
         return self._catalogue
 
@@ -301,22 +265,10 @@ class DataModule(Options, LightningDataModule):
         self._job = Job(self, partial(getattr, self, "trainer"))
         self._cursor = Cursor()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "trainer" and type(value).__module__.startswith("pytorch_lightning"):
-            raise OptionError(
-                "This Trainer is from the pytorch_lightning package, which cannot be mixed with lightning's modules. "
-                "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
-            )
-        if isinstance(getattr(DataModule, name, None), property) and name.endswith(("_dataset", "num_classes")):
-            raise OptionError(f"{name} comes from the data. Set subset= or classes=, or use DatasetDataModule.")
-        super().__setattr__(name, value)
-        if name in self.__dataclass_fields__ and "_loaders" in vars(self):
-            # Options may change after setup, as transforms do for progressive resizing.
-            self._datasets, self.skipped.allowed = {}, self.on_error == "skip"
-            if name == "classes":
-                self._given_classes = value
-            if name in CATALOGUE_OPTIONS or not hasattr(Options, name):
-                self._catalogue = None
+    def _option_changed(self, name: str) -> None:
+        self._datasets, self.skipped.allowed = {}, self.on_error == "skip"
+        if name in self.read_with or not hasattr(Options, name):
+            self._catalogue = None
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

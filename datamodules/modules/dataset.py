@@ -2,8 +2,9 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import Subset
 
@@ -36,6 +37,8 @@ class DatasetDataModule(DataModule):
     predict: Any = None
     _: KW_ONLY
     shuffle_buffer: int = 1000
+
+    read_with: ClassVar[Sequence[str]] = (*DataModule.read_with, "train_transform", "eval_transform", "image_size")
 
     def read(self) -> dict[str, Table | Stream]:
         given = (each for each in (self.train_transform, self.eval_transform) if each is not None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +38,8 @@ class MixedDataModule(DataModule):
     modules: Sequence[DataModule]
     weights: Sequence[float] | None = None
 
+    read_with: ClassVar[Sequence[str]] = (*DataModule.read_with, *_PASSED_ON)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.modules or not all(isinstance(module, DataModule) for module in self.modules):
@@ -56,10 +58,10 @@ class MixedDataModule(DataModule):
     def _parts(self) -> list[DataModule]:
         return [self._part(module) for module in self.modules]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in (*_PASSED_ON, "modules") and vars(self).pop("_parts", None):
-            self._catalogue = None
+    def _option_changed(self, name: str) -> None:
+        super()._option_changed(name)
+        if self._catalogue is None:
+            vars(self).pop("_parts", None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_parts"}

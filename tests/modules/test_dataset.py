@@ -150,3 +150,10 @@ def test_a_stream_that_knows_its_length_keeps_it():
     whole = fit(DatasetDataModule(Sized(), Sized(), batch_size=2), callbacks=[SaveAfter(3, "saved.ckpt")], **options)
     assert len(whole.ids()) == 18
     assert fit(DatasetDataModule(Sized(), Sized(), batch_size=2), "saved.ckpt", **options).ids() == whole.ids()[6:]
+
+
+def test_a_transform_that_is_set_after_setup_applies():
+    module = DatasetDataModule(BYTES, shuffle=False)
+    module.setup()
+    module.train_transform = v2.RandomHorizontalFlip(1)
+    assert torch.equal(next(iter(module.train_dataloader())), BYTES.flip(3))
