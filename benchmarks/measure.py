@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -50,8 +51,11 @@ def measure(make: Callable[[], Iterable[Any]], seconds: float) -> Measure:
 
 def memory() -> float:
     """MB in this process and its children, with each shared page counted once."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(each.memory_full_info().pss for each in processes) / 1e6
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):  # `webdataset` starts a curl for each shard
+            total += process.memory_full_info().pss
+    return total / 1e6
 
 
 def _size(batch: Any) -> int:
