@@ -5,7 +5,7 @@ defaults:
   - override /model: timm
 
 model:
-  lr: 0.002
+  lr: 0.0005
 
 trainer:
-  max_epochs: 8
+  max_epochs: 10
