@@ -37,16 +37,13 @@ class Catalogue:
         if empty := [split for split, table in own.items() if not len(table) and split not in streams]:
             raise DataError(f"The {empty[0]} data has no samples.")
         own = labels.encode(own, classes, options.label_type, skipped)
-        for name in (*IMAGE_FIELDS, LABEL, TEXT) if {"train", "val"} <= own.keys() and options.val_split != 0 else ():
-            lacking = [split for split in ("train", "val") if name not in own[split].columns]
-            # Training without labels, to validate with them, is a method; the same with masks is a mistake.
-            if own["val"].images and (lacking == ["val"] or (lacking == ["train"] and name in IMAGE_FIELDS)):
-                raise DataError(f"Of train and val, {lacking[0]} alone has no {name}. Add it, or set val_split=0.")
+        if {"train", "val"} <= own.keys() and options.val_split != 0:
+            _check_same_fields(own)
         tables = splits.split(own, options)
-        source = next(
-            name for name in ("predict", "test", "val", "train") if name in own or name in tables.keys() & {"test"}
-        )
-        tables["predict"] = own[source] if source in own else tables[source]
+        # Prediction takes a test split however it was made, but val and train only as the data has them.
+        candidates = {"test": tables["test"], **own} if "test" in tables else own
+        source = next(name for name in ("predict", "test", "val", "train") if name in candidates)
+        tables["predict"] = candidates[source]
         streams |= {"predict": streams[source]} if source in streams else {}
         catalogue = cls(tables, streams)
         catalogue._check_target_transform(options)
@@ -84,3 +81,11 @@ class Catalogue:
                     raise OptionError(
                         f"target_transform maps every class to {first}. It gets the class index, not the name."
                     )
+
+
+def _check_same_fields(own: Mapping[str, Table]) -> None:
+    for name in (*IMAGE_FIELDS, LABEL, TEXT):
+        lacking = [split for split in ("train", "val") if name not in own[split].columns]
+        # Training without labels, to validate with them, is a method; the same with masks is a mistake.
+        if own["val"].images and (lacking == ["val"] or (lacking == ["train"] and name in IMAGE_FIELDS)):
+            raise DataError(f"Of train and val, {lacking[0]} alone has no {name}. Add it, or set val_split=0.")
