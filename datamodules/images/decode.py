@@ -9,38 +9,49 @@ from PIL import Image, UnidentifiedImageError
 from datamodules.errors import DataError
 from datamodules.images import png
 from datamodules.images.jpeg import Jpeg
-from datamodules.images.orientation import exif_orientation, upright, upright_size
-from datamodules.images.picture import Picture, Pixels, Size, as_image
+from datamodules.images.orientation import exif_orientation, stored_box, upright, upright_box, upright_size
+from datamodules.images.picture import Box, Picture, Pixels, Size, as_image
 
 MAX_JPEG_PIXELS = 300_000_000  # other formats have Pillow's limit, 179 million unless the user raised it
 
-# Given an image's size, how much smaller it may be decoded; given that too, how many rows are needed.
+# Given an image's size, how much smaller it may be decoded; given that too, which part of it is needed.
 Reduction = Callable[[Size], int]
-RowsNeeded = Callable[[Size, int], int]
+Needed = Callable[[Size, int], Box]
 
 Image.preinit()  # the common formats, which are then tried first
 Image.init()  # now, so that no loader thread is importing a plugin at a fork
 
 
-def decode(data: bytes, reduction: Reduction | None = None, rows_needed: RowsNeeded | None = None) -> Picture:
+def decode(data: bytes, reduction: Reduction | None = None, needed: Needed | None = None) -> Picture:
     jpeg = Jpeg.parse(data)
     if jpeg and jpeg.height * jpeg.width > MAX_JPEG_PIXELS:
         raise DataError(f"{jpeg.width}×{jpeg.height} is past the limit of {MAX_JPEG_PIXELS:,} pixels")
     if jpeg and jpeg.whole:
-        size = upright_size(jpeg.height, jpeg.width, jpeg.orientation)
-        factor = reduction(size) if reduction else 1
-        # A partial last block would end up first in a turned image, and shift it.
-        while jpeg.orientation != 1 and (jpeg.height % factor or jpeg.width % factor):
-            factor //= 2
-        rows = rows_needed(size, factor) if rows_needed and jpeg.orientation == 1 else None
         try:
-            return Picture(upright(jpeg.decode(factor, rows), jpeg.orientation), size, factor, size)
+            return _decode_jpeg(jpeg, reduction, needed)
         except ValueError:
             pass  # Pillow reads rare kinds of subsampling, and words the error for the rest.
     if (pixels := png.decode_png(data, (png.RGB, png.RGBA, png.GREY))) is not None:
         return Picture.of(pixels if pixels.shape[2] == 3 else to_rgb(as_image(pixels)))
     image = open_image(data)
     return Picture.of(upright(to_rgb(image), orientation_of(image)))
+
+
+def _decode_jpeg(jpeg: Jpeg, reduction: Reduction | None, needed: Needed | None) -> Picture:
+    turn = jpeg.orientation
+    size = upright_size(jpeg.height, jpeg.width, turn)
+    factor = reduction(size) if reduction else 1
+    # A partial last block would end up first in a turned image, and shift it.
+    while turn != 1 and (jpeg.height % factor or jpeg.width % factor):
+        factor //= 2
+    box = needed(size, factor) if needed else None
+    if turn == 1:
+        pixels, top, left = jpeg.decode(factor, box)
+        return Picture(pixels, size, factor, size, (top, left))
+    reduced = size[0] // factor, size[1] // factor
+    pixels, top, left = jpeg.decode(factor, box and stored_box(box, reduced, turn))
+    part = upright_box((top, left, top + pixels.shape[0], left + pixels.shape[1]), reduced, turn)
+    return Picture(upright(pixels, turn), size, factor, size, part[:2])
 
 
 def image_size(data: bytes) -> Size:

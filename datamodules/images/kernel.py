@@ -9,11 +9,13 @@ import numpy.typing as npt
 from numba import njit
 
 from datamodules.hashing import Hashes
+from datamodules.images.bits import Bytes
 from datamodules.images.filters import Weights, taps
 from datamodules.images.geometry import FILL, Indices, Steps, plan
 from datamodules.images.lanes import (
     LANES,
     PIXELS,
+    PLACES,
     load,
     load_pixels,
     load_run,
@@ -22,13 +24,14 @@ from datamodules.images.lanes import (
     repeat,
     store,
     store_planes,
+    whole_levels,
 )
+from datamodules.images.picture import Box, Size
 
-Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
 
 # The columns of `layouts`, which has a row for each picture in `memory`.
-OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION = range(7)
+OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LEFT = range(9)
 # The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
 PAD_WITH, MIX, SCALE, SHIFT = range(4)
 
@@ -61,9 +64,10 @@ def render(
         pitch = layout[STORED_WIDTH] * channels
         tops, row_weights = taps(rows, radius, layout[REDUCTION])
         lefts, column_weights = taps(columns, radius, layout[REDUCTION])
-        left, right = _reach(lefts, column_weights)
-        bottom = _reach(tops, row_weights)[1]
-        if right > layout[STORED_WIDTH] or bottom > layout[STORED_HEIGHT]:
+        tops -= layout[TOP]
+        lefts -= layout[LEFT]
+        (top, bottom), (left, right) = _reach(tops, row_weights), _reach(lefts, column_weights)
+        if min(top, left) < 0 or right > layout[STORED_WIDTH] or bottom > layout[STORED_HEIGHT]:
             raise ValueError("the picture is smaller than its header says")
         if layout[OFFSET] < 0 or layout[OFFSET] + bottom * pitch > len(memory):
             raise ValueError("the picture lies outside its memory")
@@ -86,7 +90,6 @@ def render(
                 else:
                     _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
                     _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
-                    _round(planes)
                 for column in padded:
                     _pad(planes, stride, int(column), colours)
             if mixed and channels == 3:
@@ -101,11 +104,12 @@ def render(
 
 
 @njit(cache=True)  # too brief to be worth passing the GIL around
-def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[int, int, int]:
-    """The height and width of the result, and how many stored rows, from the top, it takes to make it."""
+def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[Size, Box]:
+    """The size of the result, and the stored pixels that it takes to make it."""
     rows, columns = plan(steps, height, width, seed)
-    tops, weights = taps(rows, radius, reduction)
-    return len(rows.picks), len(columns.picks), _reach(tops, weights)[1]
+    top, bottom = _reach(*taps(rows, radius, reduction))
+    left, right = _reach(*taps(columns, radius, reduction))
+    return (len(rows.picks), len(columns.picks)), (top, left, bottom, right)
 
 
 @njit(nogil=True, cache=True)
@@ -126,11 +130,11 @@ def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: 
         starts[x] = (lefts[x] - left) * channels
         for tap in range(count):
             for lane in range(4):
-                spread[np.uint64((x // PIXELS * count + tap) * LANES + x % PIXELS * 4 + lane)] = weights[x, tap]
+                spread[np.uint64((x // PIXELS * count + tap) * LANES + PLACES[x % PIXELS] * 4 + lane)] = weights[x, tap]
     return starts, spread
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, span: int) -> None:
     count = weights.shape[1]
     # A vector may reach past the end of the span, but not past the end of the memory.
@@ -143,16 +147,23 @@ def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int,
         store(line, x, total)
         x += LANES
     if x < span:
-        # The tail takes the same arithmetic, so that pixels do not depend on where the picture lies.
-        total = repeat(np.float32(0))
-        for tap in range(count):
-            for at in range(x, span):
-                line[at] = memory[start + tap * pitch + at]
-            total = multiply_add(load(line, x), repeat(weights[y, tap]), total)
-        store(line, x, total)
+        _blend_tail(memory, start, pitch, weights, y, line, x, span)
 
 
-@njit(inline="always")
+@njit(nogil=True, cache=True)
+def _blend_tail(
+    memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, x: int, span: int
+) -> None:
+    """The same arithmetic, so that pixels do not depend on where the picture lies."""
+    total = repeat(np.float32(0))
+    for tap in range(weights.shape[1]):
+        for at in range(x, span):
+            line[np.uint64(at)] = memory[np.uint64(start + tap * pitch + at)]
+        total = multiply_add(load(line, x), repeat(weights[y, tap]), total)
+    store(line, x, total)
+
+
+@njit(forceinline=True)
 def _blend_columns(
     line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
 ) -> None:
@@ -162,20 +173,13 @@ def _blend_columns(
         for tap in range(count):
             total = multiply_add(load_pixels(line, starts, x, tap * channels), load(spread, at), total)
             at += LANES
-        store_planes(planes, x, stride, total)
+        store_planes(planes, x, stride, whole_levels(total))
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
     for channel in range(3):
         planes[channel * stride + x] = colours[PAD_WITH, channel]
-
-
-@njit(inline="always")
-def _round(planes: Floats) -> None:
-    """To whole grey levels, as in Pillow; a recipe then gives the same pixels however it is cut into passes."""
-    for x in range(len(planes)):
-        planes[x] = np.rint(min(max(planes[x], np.float32(0)), np.float32(255)))
 
 
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
@@ -193,7 +197,7 @@ def _middle_run(lefts: Indices) -> tuple[int, int, int]:
     return start, end + 1, direction
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _copy_row(
     memory: Bytes, start: int, lefts: Indices, run: tuple[int, int, int], channels: int, planes: Floats, stride: int
 ) -> None:
@@ -212,7 +216,7 @@ def _copy_row(
             planes[np.uint64(channel * stride + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _mix(planes: Floats, stride: int, colours: Floats) -> None:
     red, green, blue = colours[MIX, 0], colours[MIX, 1], colours[MIX, 2]
     for x in range(stride):
@@ -221,7 +225,7 @@ def _mix(planes: Floats, stride: int, colours: Floats) -> None:
         planes[x] = value - np.float32(1 << 24) * (value >= 1 << 23)  # a mask's three bytes have a sign
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _store(
     planes: Floats, start: int, colours: Floats, channel: int, out: npt.NDArray[np.generic], at: int, width: int
 ) -> None:
@@ -230,7 +234,7 @@ def _store(
         out[np.uint64(at + x)] = planes[np.uint64(start + x)] * scale + shift
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _store_interleaved(
     planes: Floats, apart: int, colours: Floats, out: npt.NDArray[np.generic], at: int, width: int
 ) -> None:

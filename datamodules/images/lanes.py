@@ -13,6 +13,9 @@ from numba.extending import models, register_model
 
 LANES = 32
 PIXELS = 8  # to a vector, each as three channels and a spare lane
+# Where each pixel stands in a vector. In this order, parting them into planes keeps each in its half of a register.
+PLACES = (0, 2, 4, 6, 1, 3, 5, 7)
+_IN_PLACE = sorted(range(PIXELS), key=PLACES.__getitem__)
 
 intrinsic: Any = extending.intrinsic  # its own annotations do not allow for these signatures
 
@@ -33,7 +36,7 @@ class _LanesModel(models.PrimitiveModel):
 _lanes = _Lanes()
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> tuple[Any, Any]:
+def address(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> tuple[Any, Any]:
     """The address of `count` elements of an array, and their vector type."""
     array = context.make_array(array_type)(context, builder, value)
     if context.enable_boundscheck:
@@ -44,12 +47,17 @@ def _pointer(context: Any, builder: Any, array_type: Any, value: Any, index: Any
 
 
 def _load(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> Any:
-    pointer, vector = _pointer(context, builder, array_type, value, index, count)
+    pointer, vector = address(context, builder, array_type, value, index, count)
     return builder.load(pointer, align=1, typ=vector)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: range | list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), list(picks)))
+
+
+def _call(builder: Any, name: str, vectors: Any) -> Any:
+    kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), vectors)
 
 
 @intrinsic
@@ -80,7 +88,7 @@ def load_pixels(_: Any, line: Any, starts: Any, index: Any, shift: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         parts = []
-        for pixel in range(PIXELS):
+        for pixel in _IN_PLACE:
             start = _load(context, builder, starts, args[1], builder.add(args[2], args[2].type(pixel)), 1)
             at = builder.add(builder.extract_element(start, ir.IntType(32)(0)), args[3])
             parts.append(_load(context, builder, line, args[0], at, 4))
@@ -98,7 +106,7 @@ def _run_loader(order: range) -> Any:
     def load_run(_: Any, array: Any, index: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             run = _load(context, builder, array, args[0], args[1], 3 * PIXELS)
-            picks = [3 * pixel + lane % 3 for pixel in order for lane in range(4)]
+            picks = [3 * order[pixel] + lane % 3 for pixel in _IN_PLACE for lane in range(4)]
             return builder.uitofp(_shuffle(builder, run, run, picks), _VECTOR)
 
         return _lanes(array, types.intp), emit
@@ -114,11 +122,22 @@ def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
     """`left * right + total`, lane by lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{LANES}f32")
-        return builder.call(function, args)
+        return _call(builder, "fmuladd", args)
 
     return _lanes(_lanes, _lanes, _lanes), emit
+
+
+@intrinsic
+def whole_levels(_: Any, vector: Any) -> Any:
+    """Rounded to grey levels, as in Pillow; a recipe then gives the same pixels however it is cut into passes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (levels,) = args
+        for comparison, bound in ((">", _VECTOR([0.0] * LANES)), ("<", _VECTOR([255.0] * LANES))):
+            levels = builder.select(builder.fcmp_ordered(comparison, levels, bound), levels, bound)
+        return _call(builder, "rint", [levels])
+
+    return _lanes(_lanes), emit
 
 
 @intrinsic
@@ -126,7 +145,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write 32 floats."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _pointer(context, builder, array, args[0], args[1], LANES)[0], align=1)
+        builder.store(args[2], address(context, builder, array, args[0], args[1], LANES)[0], align=1)
 
     return types.void(array, types.intp, _lanes), emit
 
@@ -138,7 +157,7 @@ def store_planes(_: Any, planes: Any, index: Any, stride: Any, vector: Any) -> A
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for channel in range(3):
             at = builder.add(args[1], builder.mul(args[2], args[2].type(channel)))
-            plane = _shuffle(builder, args[3], args[3], range(channel, LANES, 4))
-            builder.store(plane, _pointer(context, builder, planes, args[0], at, PIXELS)[0], align=1)
+            plane = _shuffle(builder, args[3], args[3], [4 * place + channel for place in PLACES])
+            builder.store(plane, address(context, builder, planes, args[0], at, PIXELS)[0], align=1)
 
     return types.void(planes, types.intp, types.intp, _lanes), emit

@@ -13,10 +13,11 @@ import torch
 
 from datamodules.hashing import Hashes
 from datamodules.images import kernel
+from datamodules.images.bits import Bytes
 from datamodules.images.filters import Filter
 from datamodules.images.geometry import STEP_WIDTH, Indices, Op, Steps
 from datamodules.images.masks import PLACE_VALUES
-from datamodules.images.picture import Picture, Size
+from datamodules.images.picture import Box, Picture, Size
 
 Colour = tuple[float, float, float]
 
@@ -100,9 +101,7 @@ class Pass:
             groups[-1].append(step)
         return *(cls(tuple(group)) for group in groups[:-1]), cls(tuple(groups[-1]), output)
 
-    def render(
-        self, memory: kernel.Bytes, layouts: Indices, seeds: Hashes, slots: Indices, out: npt.NDArray[Any]
-    ) -> None:
+    def render(self, memory: Bytes, layouts: Indices, seeds: Hashes, slots: Indices, out: npt.NDArray[Any]) -> None:
         """Render the pictures into their slots of `out`: N×C×H×W, contiguous or channels last."""
         interleaved = not out.flags.c_contiguous
         memory = memory.view()
@@ -122,10 +121,10 @@ class Pass:
         return Picture.of(pixels[0], picture.original)
 
     def size_after(self, size: Size) -> Size:
-        return self.fixed_size or kernel.extent(self._rows, self._radius, *size, 1, np.uint64(0))[:2]
+        return self.fixed_size or kernel.extent(self._rows, self._radius, *size, 1, np.uint64(0))[0]
 
-    def rows_needed(self, size: Size, reduction: int, seed: int) -> int:
-        return kernel.extent(self._rows, self._radius, *size, reduction, np.uint64(seed))[2]
+    def needed(self, size: Size, reduction: int, seed: int) -> Box:
+        return kernel.extent(self._rows, self._radius, *size, reduction, np.uint64(seed))[1]
 
     def reduction(self, size: Size) -> int:
         """How much smaller an image may be decoded. The random crop has no say, so the cache can keep the result."""

@@ -10,15 +10,19 @@ from datamodules.errors import DataError
 
 Pixels = npt.NDArray[np.uint8]  # H×W×C, contiguous, with one channel or three
 Size = tuple[int, int]  # height, width
+Box = tuple[int, int, int, int]  # top, left, bottom, right
+
+LAYOUT_WIDTH = 11
 
 
 class Picture(NamedTuple):
-    """An image of `size`, stored `reduction` times smaller. Rows below those that the crop needs may be absent."""
+    """An image of `size`, stored `reduction` times smaller. `pixels` may be only the part that a crop needs."""
 
     pixels: Pixels
     size: Size
     reduction: int
     original: Size  # before any step: pairs are aligned by this
+    corner: tuple[int, int] = (0, 0)  # the top and left of `pixels` in the whole, at their scale
 
     @classmethod
     def of(cls, pixels: Pixels, original: Size | None = None) -> "Picture":
@@ -27,7 +31,7 @@ class Picture(NamedTuple):
 
     def layout(self, offset: int = 0) -> tuple[int, ...]:
         """This picture's row in the kernel's `layouts`, followed by its original size."""
-        return offset, *self.pixels.shape, *self.size, self.reduction, *self.original
+        return offset, *self.pixels.shape, *self.size, self.reduction, *self.corner, *self.original
 
 
 def as_image(pixels: Pixels) -> Image.Image:

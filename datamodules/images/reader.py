@@ -10,13 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.images import kernel
+from datamodules.images.bits import Bytes
 from datamodules.images.cache import PixelCache, offsets_in
 from datamodules.images.decode import decode
 from datamodules.images.filters import Filter
 from datamodules.images.geometry import Indices, Op
 from datamodules.images.masks import MaskFormat
 from datamodules.images.passes import Output, Pass, Step
-from datamodules.images.picture import Picture, Size
+from datamodules.images.picture import LAYOUT_WIDTH, Picture, Size
 from datamodules.images.recipe import Recipe, size_after
 from datamodules.table import Arrays, ImageColumn
 
@@ -28,7 +29,7 @@ _MOST_GROWTH = 4  # an image that its recipe enlarges by more is cheaper to deco
 class Located(NamedTuple):
     """Pictures that lie in one block of memory, ready for a single call of the kernel."""
 
-    memory: kernel.Bytes
+    memory: Bytes
     layouts: Indices
     found: npt.NDArray[np.bool_]
 
@@ -61,7 +62,7 @@ class ImageReader:
             return None
         if isinstance(self.column, Arrays):
             pixels = self.column.pixels
-            layouts = np.empty((len(rows), 9), np.int64)
+            layouts = np.empty((len(rows), LAYOUT_WIDTH), np.int64)
             layouts[:] = Picture.of(pixels[0]).layout()
             layouts[:, kernel.OFFSET] = rows * pixels[0].size
             return Located(pixels.reshape(-1), layouts, np.ones(len(rows), bool))
@@ -116,4 +117,4 @@ class ImageReader:
         data = self.column.read(row) if data is None else data
         if self._mask:
             return self._mask.decode(data)
-        return decode(data, self.passes[0].reduction, partial(passes[0].rows_needed, seed=seed) if passes else None)
+        return decode(data, self.passes[0].reduction, partial(passes[0].needed, seed=seed) if passes else None)

@@ -18,8 +18,9 @@ import numpy.typing as npt
 import xxhash
 
 from datamodules.images import kernel
+from datamodules.images.bits import Bytes
 from datamodules.images.geometry import Indices
-from datamodules.images.picture import Picture
+from datamodules.images.picture import LAYOUT_WIDTH, Picture
 from datamodules.mapped import MappedFile
 
 VERSION = 1
@@ -27,8 +28,8 @@ VERSION = 1
 _END, _FLOOR = 0, 8  # the header: where the next record goes, and where released memory begins (0 for nowhere)
 _SLOTS = 4096
 _WORD = struct.Struct("q")
-_HEAD = struct.Struct("16sQ9q")  # key, checksum, layout
-_LAYOUT_WORDS = np.arange(3, 12)
+_HEAD = struct.Struct(f"16sQ{LAYOUT_WIDTH}q")  # key, checksum, layout
+_LAYOUT_WORDS = 3 + np.arange(LAYOUT_WIDTH)
 _PROBES = 32
 _ALIGNMENT = 32
 
@@ -89,7 +90,7 @@ class Store:
             self.file.write(free, _WORD.pack(offset))
         return offset
 
-    def locate(self, offsets: Indices) -> tuple[kernel.Bytes, Indices, npt.NDArray[np.bool_]]:
+    def locate(self, offsets: Indices) -> tuple[Bytes, Indices, npt.NDArray[np.bool_]]:
         """The memory, the records' layouts, and which offsets do hold a record."""
         memory = self.file.view(int(offsets.max()) + _HEAD.size)
         layouts = memory.view(np.int64)[offsets[:, None] // _WORD.size + _LAYOUT_WORDS]
@@ -101,7 +102,7 @@ class Store:
 
     def picture(self, offset: int) -> Picture | None:
         head = _HEAD.unpack_from(self.file.view(offset + _HEAD.size).data, offset)
-        start, rows, columns, channels, height, width, reduction, original_height, original_width = head[2:]
+        start, rows, columns, channels, height, width, reduction, _, _, original_height, original_width = head[2:]
         length = rows * columns * channels
         if not length or 0 < self.floor < start + length:
             return None
@@ -115,7 +116,7 @@ class Store:
             self.file.write(_FLOOR, _WORD.pack(floor))
             self.file.release(floor)
 
-    def _pixels(self, start: int, length: int) -> kernel.Bytes:
+    def _pixels(self, start: int, length: int) -> Bytes:
         return self.file.view(start + length)[start : start + length]
 
     def _word(self, offset: int) -> int:
@@ -135,5 +136,7 @@ class Store:
                 fcntl.lockf(self.file.descriptor, fcntl.LOCK_UN, 1)
 
 
-def _checksum(layout: tuple[int, ...] | list[int], pixels: kernel.Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(pixels.data, seed=xxhash.xxh3_64_intdigest(struct.pack("9q", *layout)))
+def _checksum(layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(
+        pixels.data, seed=xxhash.xxh3_64_intdigest(struct.pack(f"{LAYOUT_WIDTH}q", *layout))
+    )

@@ -22,7 +22,7 @@ Fetched = Mapping[tuple[str, int], bytes]  # encoded images that were read ahead
 Problems = dict[int, tuple[str, Exception]]  # by slot in the batch: where the bad file is, and what went wrong
 
 _BYTES_PER_JOB = 4 << 20  # of output: enough to dwarf the cost of handing a job to a thread
-_ORIGINAL = slice(kernel.REDUCTION + 1, None)
+_ORIGINAL = slice(-2, None)
 
 
 class ImageBatch:

@@ -137,7 +137,7 @@ def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
             images, values = record.read()
             for data in images.values():
                 if suffix_of(data) != "npy":
-                    decode(data, rows_needed=lambda size, reduction: 1)  # enough to find a cut
+                    decode(data, needed=lambda size, reduction: (0, 0, 1, 1))  # enough to find a cut
         except Exception as error:
             module.skipped.add(Failure.of(record.id, record.where(), error))
             return None

@@ -84,23 +84,6 @@ def test_every_exif_orientation(orientation):
     assert gap(decode(data).pixels, as_pillow_shows(data)).max() <= 1
 
 
-@given(
-    st.tuples(st.integers(128, 200), st.integers(128, 300)),
-    st.sampled_from([0, 1, 2]),
-    st.booleans(),
-    st.sampled_from([0, 3]),
-    st.sampled_from([1, 2, 4, 8]),
-    st.floats(0.01, 1),
-)
-def test_generated_jpegs_decode_alike_however_far_down(size, subsampling, progressive, restart, reduction, share):
-    options = {"subsampling": subsampling, "progressive": progressive, "restart_marker_blocks": restart}
-    parsed = Jpeg.parse(encode(noise(0, size), "JPEG", **options))
-    whole = parsed.decode(reduction)
-    count = max(1, int(share * len(whole)))
-    assert whole.shape == (-(-size[1] // reduction), -(-size[0] // reduction), 3)
-    assert np.array_equal(parsed.decode(reduction, count)[:count], whole[:count])
-
-
 def chunk(name, content):
     return struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
 

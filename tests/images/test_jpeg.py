@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageFile
+
+from datamodules.images.decode import decode
+from datamodules.images.jpeg import Jpeg
+from tests.data import encode, noise, photo
+
+SHARES = st.tuples(st.floats(0, 1), st.floats(0, 1)).map(sorted)
+
+
+@pytest.fixture(autouse=True)
+def _room_to_encode(monkeypatch):
+    monkeypatch.setattr(ImageFile, "MAXBLOCK", 1 << 20)  # Pillow's guess is too small for noise
+
+
+@st.composite
+def jpegs(draw, **options):
+    # Turned images are reduced only by what divides their sides.
+    size = draw(st.tuples(*[st.integers(200, 330) | st.sampled_from([208, 264])] * 2))
+    image = Image.blend(photo(0, size), noise(1, size), draw(st.sampled_from([0.2, 1])))
+    exif = Image.Exif()
+    exif[0x0112] = draw(st.sampled_from([1] * 4 + [*range(2, 9)]))
+    return encode(
+        image.convert(draw(st.sampled_from(["RGB", "RGB", "L"]))),
+        "JPEG",
+        **{
+            "quality": draw(st.sampled_from([75, 95, 100])),
+            "subsampling": draw(st.sampled_from([0, 1, 2])),
+            "optimize": draw(st.booleans()),
+            "progressive": draw(st.sampled_from([False] * 4 + [True])),
+            "restart_marker_blocks": draw(st.sampled_from([0, 0, 1, 7, 100])),
+            "exif": exif,
+            **options,
+        },
+    )
+
+
+def box_of(shape, rows, columns):
+    (top, bottom), (left, right) = (
+        [int(share * (side - 1)) for share in shares] for side, shares in zip(shape, (rows, columns), strict=False)
+    )
+    return top, left, bottom + 1, right + 1
+
+
+def within(picture, box):
+    top, left, bottom, right = np.subtract(box, picture.corner * 2)
+    assert min(top, left) >= 0
+    return picture.pixels[top:bottom, left:right]
+
+
+@settings(max_examples=300)
+@given(jpegs(), st.sampled_from([1, 2, 4, 8]), SHARES, SHARES)
+def test_parts_of_generated_jpegs_have_the_pixels_of_the_whole(data, reduction, rows, columns):
+    whole = decode(data, lambda size: reduction)
+    assert whole.pixels.shape[:2] == tuple(-(-side // whole.reduction) for side in whole.size)
+    box = box_of(whole.pixels.shape, rows, columns)
+    part = decode(data, lambda size: reduction, lambda size, reduction: box)
+    assert np.array_equal(within(part, box), within(whole, box))
+
+
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0, "optimize": True}, {"restart_marker_rows": 1}])
+def test_little_more_than_the_crop_is_decoded(options):
+    part = decode(encode(noise(0, (400, 400)), "JPEG", **options), needed=lambda *_: (200, 200, 264, 264))
+    assert max(part.pixels.shape) <= 96
+
+
+@settings(max_examples=300)
+@given(jpegs(progressive=False), SHARES, SHARES, st.integers(0, 1 << 32))
+def test_damage_in_generated_jpegs_gives_the_same_pixels_in_a_part(data, rows, columns, seed):
+    random, damaged = np.random.default_rng(seed), np.frombuffer(data, np.uint8).copy()
+    start = data.index(b"\xff\xc4") if seed % 4 == 0 else Jpeg.parse(data).scan_at
+    at = random.integers(start, start + 400 if seed % 2 == 0 else len(data) - 2, random.integers(1, 4))
+    damaged[at] = random.choice([0, 255, *random.integers(0, 256, 4)], len(at))
+    try:
+        whole = decode(damaged.tobytes())
+    except (OSError, ValueError):
+        whole = None
+    box = box_of(decode(data).pixels.shape, rows, columns)
+    try:
+        part = decode(damaged.tobytes(), needed=lambda size, reduction: box)
+    except (OSError, ValueError):
+        assert whole is None
+    else:
+        assert whole is None or np.array_equal(within(part, box), within(whole, box))
