@@ -12,6 +12,8 @@ IMAGE_FIELDS = (IMAGE, CONDITIONING, MASK)
 # Columns of what the user's code makes: whole samples, or dicts of fields that join the table's own.
 ITEM, FIELDS = "the item", "the fields"
 
+Columns = Mapping[str, str | None]  # the user's `columns`: the source's name for a field, or None to do without
+
 # In order of preference, as `plain` spells them.
 _NAMES = {
     IMAGE: "image img file_name filename file image_path img_path file_path filepath path image_file image_name "
@@ -62,7 +64,7 @@ def is_image_name(name: str) -> bool:
 
 
 def assign(
-    names: Iterable[str], columns: Mapping[str, str | None] | None, holds_images: Callable[[str], bool], where: str
+    names: Iterable[str], columns: Columns | None, holds_images: Callable[[str], bool], where: str
 ) -> dict[str, str]:
     """The source column of each field. Other columns keep their names; a field mapped to None stays unset."""
     unused = list(names)
@@ -106,7 +108,7 @@ def assign(
     return fields | {f"source_{name}" if name in fields or name in _NAMES else name: name for name in unused}
 
 
-def present(columns: Mapping[str, str | None] | None, names: Iterable[str], split: str) -> dict[str, str | None]:
+def present(columns: Columns | None, names: Iterable[str], split: str) -> dict[str, str | None]:
     """The mapping for one split. Data to test or predict on often lacks the labels or masks that the rest has."""
     known = {plain(name) for name in names}
     optional = split in ("test", "predict")

@@ -8,10 +8,9 @@ from datamodules.fields import ID, LABEL
 from datamodules.hashing import Hashes, keyed
 from datamodules.splits import SPLITS
 from datamodules.table import Table
+from datamodules.table.columns import in_parts
 
 Fingerprint = dict[str, dict[str, int | str]]
-
-_CHUNK = 1 << 20
 
 
 def fingerprint(tables: Mapping[str, Table]) -> Fingerprint:
@@ -50,7 +49,6 @@ def _of_table(table: Table) -> dict[str, int | str]:
 
 def _in_order(values: Hashes) -> str:
     total = 0
-    for start in range(0, len(values), _CHUNK):
-        chunk = values[start : start + _CHUNK]
-        total += int(keyed(chunk ^ keyed(np.arange(start, start + len(chunk)), 0), 1).sum())
+    for part in in_parts(len(values)):
+        total += int(keyed(values[part] ^ keyed(np.arange(part.start, part.stop), 0), 1).sum())
     return f"{total % 2**64:016x}"

@@ -6,7 +6,7 @@ files are added. Validation takes from the front of the ranking, and test from t
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,13 @@ from datamodules.hashing import Hashes, digest, has_repeats, hash_strings, keyed
 from datamodules.labels import check_all_trained
 from datamodules.options import Options
 from datamodules.table import Table
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, in_parts
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 USUAL_VAL_SHARE = 0.1
-_PART = 1 << 18
 
 Flags = npt.NDArray[np.bool_]
 
@@ -140,7 +139,7 @@ class _Units:
         ranking = keyed(keys, salt)
         bits = np.uint64(int(labels.max()).bit_length() + 1)
         ranking >>= bits
-        for part in _parts(len(keys)):
+        for part in in_parts(len(keys)):
             ranking[part] |= labels[part].astype(np.uint64) << (np.uint64(64) - bits)
         self._order = np.argsort(ranking).astype(np.min_scalar_type(len(keys)))
         self._class_sizes = np.bincount(labels)
@@ -191,14 +190,9 @@ class _Units:
         sizes = self._class_sizes
         share = np.repeat(0.5 + self._nudges + sizes - sizes.cumsum(), sizes)
         divisors = np.repeat(sizes.astype(self._order.dtype), sizes)
-        for part in _parts(len(share)):
+        for part in in_parts(len(share)):
             share[part] = (share[part] + np.arange(part.start, part.stop)) / divisors[part]
         return share
-
-
-def _parts(count: int) -> Iterator[slice]:
-    """Working in parts spares large tables their temporary arrays."""
-    return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
 
 
 def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:

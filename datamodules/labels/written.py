@@ -12,7 +12,7 @@ from datamodules.errors import DataError
 from datamodules.fields import composed
 from datamodules.options import LabelType
 from datamodules.table import JsonValues, Values
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, in_parts
 
 WHOLE = re.compile(r"[+-]?[0-9]+(\.0*)?")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -23,7 +23,6 @@ _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?
 _PRINTED_LIST = re.compile(r"\[(.*)\]|\((['\"\d].*,.*)\)", re.DOTALL)
 _MEMBER = re.compile(r"""'([^']*)'|"([^"]*)"|([-+.\de]+)(?=[\s,]|$)|([^\s,][^,]*)""")
 _FLAGS = {"0": "0", "0.": "0", "0.0": "0", "False": "0", "1": "1", "1.": "1", "1.0": "1", "True": "1"}
-_PART = 1 << 20
 
 Label = str | tuple[str, ...] | None
 
@@ -43,8 +42,8 @@ class Written(NamedTuple):
             array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
             distinct = pc.unique(array)
             values, codes = distinct.to_pylist(), np.empty(len(array), np.int32)
-            for start in range(0, len(array), _PART):  # Arrow would keep the memory of one large result
-                codes[start : start + _PART] = pc.index_in(array.slice(start, _PART), distinct)
+            for part in in_parts(len(array)):
+                codes[part] = pc.index_in(array[part], distinct)
         labels = [_label(value) for value in values]
         if label_type == "multilabel":
             marked = any(re.search(r"[,;|]", each) for each in labels if isinstance(each, str))

@@ -7,7 +7,7 @@ from typing import Any
 
 from datamodules.base import DataModule
 from datamodules.errors import OptionError, some, suggest
-from datamodules.fields import split_named
+from datamodules.fields import Columns, split_named
 from datamodules.images.usual import Usual
 from datamodules.loading.items import gives_pil_images
 from datamodules.sources.huggingface import load, read_dataset, read_stream
@@ -26,7 +26,7 @@ class HuggingFaceDataModule(DataModule):
     path: Any
     name: str | None = None
     streaming: bool = False
-    columns: Mapping[str, str | None] | None = None
+    columns: Columns | None = None
     _: KW_ONLY
     splits: Mapping[str, str] | None = None
     load_options: Mapping[str, Any] | None = None

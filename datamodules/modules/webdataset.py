@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from datamodules.base import DataModule, given_splits
+from datamodules.fields import Columns
 from datamodules.sources.tar import SUFFIXES, index_shards, read_shards
 from datamodules.storage import Found, Locations, find_files
 from datamodules.table import Table
@@ -21,7 +22,7 @@ class WebDatasetDataModule(DataModule):
     val: Locations | None = None
     test: Locations | None = None
     predict: Locations | None = None
-    columns: Mapping[str, str | None] | None = None
+    columns: Columns | None = None
     _: KW_ONLY
     storage_options: Mapping[str, Any] | None = None
 

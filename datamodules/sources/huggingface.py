@@ -17,7 +17,7 @@ from PIL import Image
 
 from datamodules import fields, labels
 from datamodules.errors import DataError, OptionError, some
-from datamodules.fields import FIELDS, ID, IMAGE, LABEL
+from datamodules.fields import FIELDS, ID, IMAGE, LABEL, Columns
 from datamodules.files import absolute
 from datamodules.hashing import digest
 from datamodules.optional import require
@@ -28,8 +28,6 @@ from datamodules.splits import SPLITS
 from datamodules.storage import file_stamp
 from datamodules.table import Column, Items, Numbers, Stream, Table, Values
 from datamodules.table.columns import is_text
-
-Mapped = Mapping[str, str | None] | None
 
 
 def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -81,7 +79,7 @@ def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> A
     return builder.as_dataset()
 
 
-def read_dataset(dataset: Any, split: str, columns: Mapped, skipped: Skipped) -> Table:
+def read_dataset(dataset: Any, split: str, columns: Columns | None, skipped: Skipped) -> Table:
     # `data` ignores select and shuffle, and no public name has them.
     data, chosen = dataset.data.table, dataset._indices
     shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
@@ -106,7 +104,7 @@ def read_dataset(dataset: Any, split: str, columns: Mapped, skipped: Skipped) ->
     return arrow.complete_rows(arrow.sample_table(made, names, classes), split, skipped)
 
 
-def _known(columns: Mapped, names: Collection[str], split: str, dataset: Any) -> Mapped:
+def _known(columns: Columns | None, names: Collection[str], split: str, dataset: Any) -> Columns | None:
     """With a transform, the mapping may name columns that only the transform makes."""
     if dataset.format["type"] == "custom":
         return {field: name for field, name in (columns or {}).items() if name in names}
@@ -128,7 +126,7 @@ class _Rows:
     stored: Column | None
 
     @classmethod
-    def of(cls, dataset: Any, columns: Mapped, stored: Column | None, where: str) -> "_Rows":
+    def of(cls, dataset: Any, columns: Columns | None, stored: Column | None, where: str) -> "_Rows":
         with random_states_kept():
             first = dataset[0]
         sources = fields.assign(first, columns, lambda name: np.ndim(first[name]) > 1, where)
@@ -155,7 +153,9 @@ def _are_grey_levels(array: Any) -> bool:
     return shaped and array.dtype.kind in "iu" and bool(0 <= array.min() <= array.max() <= 255)
 
 
-def read_stream(dataset: Any, split: str, columns: Mapped, classes: Sequence[str] | None, buffer: int) -> Stream:
+def read_stream(
+    dataset: Any, split: str, columns: Columns | None, classes: Sequence[str] | None, buffer: int
+) -> Stream:
     features = dataset.features
     dataset = dataset.decode(False) if features else dataset
     with random_states_kept():

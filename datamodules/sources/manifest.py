@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from datamodules import fields
 from datamodules.errors import DataError, some
-from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, Columns
 from datamodules.skipped import Skipped
 from datamodules.sources import arrow, manifest_paths
 from datamodules.sources.delimited import read_delimited
@@ -42,7 +42,7 @@ class Manifest:
     folder: str
     split: str
     root: Path | None = None
-    columns: Mapping[str, str | None] | None = None
+    columns: Columns | None = None
     encoding: str = ENCODING
     prompts: Sequence[str] | None = None  # for every image
 

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, some
-from datamodules.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT, Columns
 from datamodules.progress import track
 from datamodules.skipped import Skipped
 from datamodules.sources import arrow
@@ -28,16 +28,14 @@ SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 PACK_NOTE = "datamodules-pack.json"
 
-Mapped = Mapping[str, str | None] | None
 
-
-def index_shards(shards: Sequence[File], columns: Mapped) -> list[tuple[File, pa.Table]]:
+def index_shards(shards: Sequence[File], columns: Columns | None) -> list[tuple[File, pa.Table]]:
     """For each shard, the file to read it from, and a row for each of its samples."""
     with ThreadPoolExecutor(8) as pool:
         return list(track(pool.map(partial(_index, columns=columns), shards), "Indexing shards", len(shards)))
 
 
-def read_shards(shards: Sequence[File], folder: str, split: str, columns: Mapped, skipped: Skipped) -> Table:
+def read_shards(shards: Sequence[File], folder: str, split: str, columns: Columns | None, skipped: Skipped) -> Table:
     files, parts = zip(*index_shards(shards, columns), strict=True)
     remote = [file for file in files if isinstance(file, RemoteFile)]
     if remote and len(remote) < len(files):
@@ -98,7 +96,7 @@ def _pack_note(shard: File) -> dict[str, Any]:
     return note if posixpath.basename(shard.title) in note.get("shards", ()) else {}
 
 
-def _index(shard: File, columns: Mapped) -> tuple[File, pa.Table]:
+def _index(shard: File, columns: Columns | None) -> tuple[File, pa.Table]:
     file = seekable(shard)
     (table,) = indexed(shard, ("samples", columns), lambda: [samples_in(file, shard.title, columns or {})])
     return file, table

@@ -9,7 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.fields import IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT, conventional, is_image_name, names_of, plain
+from datamodules.fields import (
+    IMAGE,
+    IMAGE_FIELDS,
+    LABEL,
+    MASK,
+    TEXT,
+    Columns,
+    conventional,
+    is_image_name,
+    names_of,
+    plain,
+)
 from datamodules.sources import arrow
 from datamodules.sources.tar_index import Member, members
 from datamodules.sources.text import prompt_text
@@ -20,10 +31,8 @@ SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64(
 
 _DOCUMENTS = ("readme", "license", "licence", "changelog", "metadata", "meta", "classes", "stats", "sizes")
 
-Mapped = Mapping[str, str | None]
 
-
-def samples_in(file: File, title: str, columns: Mapped) -> pa.Table:
+def samples_in(file: File, title: str, columns: Columns) -> pa.Table:
     mapped = {str(suffix).lower().lstrip("."): field for field, suffix in columns.items() if suffix is not None}
     as_text = {"json", *names_of(LABEL), *names_of(TEXT), *(each for each in mapped if mapped[each] in (LABEL, TEXT))}
     found = members(file, title, as_text)
@@ -74,7 +83,7 @@ def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[
     return result
 
 
-def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: Mapped) -> dict[str, str]:
+def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: Columns) -> dict[str, str]:
     """An image field may have several suffixes, one to a sample; a label or text has the one that suits it best."""
     fields = {}
     for suffix in suffixes:
@@ -101,7 +110,7 @@ def _value(member: Member, field: str, suffix: str) -> Any:
     return json.loads(content) if suffix.endswith("json") else content.removesuffix("\n").removesuffix("\r")
 
 
-def _take_from_json(row: dict[str, Any], columns: Mapped) -> None:
+def _take_from_json(row: dict[str, Any], columns: Columns) -> None:
     """A mapping such as {"label": "json.species"}, or a label or caption that the sample has nowhere else."""
     if not isinstance(details := row.get("json"), dict):
         return

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -15,6 +15,13 @@ from datamodules.hashing import Hashes, hash_strings, keyed
 
 Rows = npt.NDArray[np.int64]
 Arrow: TypeAlias = pa.Array | pa.ChunkedArray
+
+_PART = 1 << 18
+
+
+def in_parts(count: int) -> Iterator[slice]:
+    """Working in parts spares large tables their temporary arrays."""
+    return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
 
 
 class Column(ABC):
