@@ -1,8 +1,8 @@
 """The global random generators of torch, NumPy and Python, which users' transforms and samplers draw from."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -23,3 +23,17 @@ def random_states_kept() -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+
+
+def draws_at_random(work: Callable[[], object]) -> bool:
+    with random_states_kept():
+        reseed(0)
+        untouched = _draw()
+        reseed(0)
+        with suppress(Exception):  # loading will report it
+            work()
+        return _draw() != untouched
+
+
+def _draw() -> tuple[float, ...]:
+    return torch.rand(1).item(), np.random.random(), random.random()

@@ -14,6 +14,7 @@ from datamodules.images.pairs import conditioning_recipe, mask_recipe
 from datamodules.images.passes import Form, Output, Step
 from datamodules.images.picture import Size
 from datamodules.images.recipe import Part, Recipe, parse
+from datamodules.images.recognise import flatten
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ class Pipeline:
         lead: Collection[Step] = (),
     ) -> "Pipeline":
         """`lead` is geometry that comes before the transform."""
-        joint = Albumentations(transform, ignore_index) if is_albumentations(transform) else None
-        parts = parse(None if joint else transform, takes)
+        steps = list(flatten(transform))
+        last = steps.pop() if steps and is_albumentations(steps[-1]) else None
+        parts = parse(steps, takes)
         for part in parts:
+            if is_albumentations(part.transform):
+                raise OptionError("Put all the Albumentations steps in one albumentations.Compose, as the last step.")
             if not callable(part.transform):
                 raise OptionError(f"A transform must be callable, but {part.transform!r} is not. Is _target_ missing?")
         if lead:
@@ -46,7 +50,8 @@ class Pipeline:
             recipes[CONDITIONING] = conditioning_recipe(parts)
         if MASK in fields:
             recipes[MASK] = mask_recipe(parts, ignore_index)
-        steps = getattr(transform, "transforms", ()) if joint else [part.transform for part in parts]
+        joint = None if last is None else Albumentations(last, ignore_index)
+        steps += getattr(last, "transforms", ())
         return cls(recipes, joint, next((each for each in reversed(steps) if type(each).__name__ == "Normalize"), None))
 
     @cached_property

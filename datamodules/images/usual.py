@@ -1,6 +1,5 @@
 """The recipes that apply when the user gives no transform."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +8,8 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules.fields import CONDITIONING, MASK, TEXT
-from datamodules.images.pairs import only_augments
+from datamodules.images.following import Given, resize_and_crop
 from datamodules.images.picture import Size
-from datamodules.images.recipe import Recipe, parse
-from datamodules.images.recognise import flatten, known_name
-
-log = logging.getLogger(__name__)
-
-_TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
-_CONVERSIONS = (*_TO_TENSOR, "Grayscale", "RGB", "ToPILImage")
-_KEPT = ("Resize", "CenterCrop", "Pad", *_CONVERSIONS)
 
 
 @dataclass(frozen=True)
@@ -48,51 +39,19 @@ class Usual:
             return self
         return replace(self, size=size, exact=False, padding=round(self.padding * min(size) / min(self.size)))
 
-    def transform(self, training: bool, size: Size | None, other: Any, geometry: bool) -> v2.Compose:
+    def transform(self, training: bool, size: Size | None, other: Any, geometry: bool) -> Any:
         """It follows the user's `other` transform, if there is one, so that both give the model the same."""
-        conversions = [step for step in flatten(other) if known_name(step) in _CONVERSIONS]
-        warn_of_unknown_steps(other)
-        if not is_followable(other):
-            conversions = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
-        elif size is None and not training:
-            return self.without_chance(other)
-        sized = self.sized(size or Recipe.of(parse(other)).fixed_size)
-        steps = sized._geometry(training) if geometry else []
+        given = Given.of(other)
+        given.warn_of_unknown_steps()
+        if given.followable and size is None and not training:
+            return given.without_chance(self.centre)
+        usual = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
+        conversions = [given.conversions()] if given.followable else usual
+        steps = self.sized(size or given.size)._geometry(training) if geometry else []
         return v2.Compose([*steps, *[v2.RandomHorizontalFlip()] * (training and self.flip), *conversions])
-
-    def without_chance(self, transform: Any) -> v2.Compose:
-        """A training transform's resizes and conversions, with its random crops made central."""
-        steps = []
-        step: Any
-        for step in flatten(transform):
-            name = known_name(step)
-            if name == "RandomResizedCrop":
-                steps += self.sized((step.size[0], step.size[-1]))._geometry(training=False)
-            elif name == "RandomCrop":
-                steps.append(v2.CenterCrop(step.size))
-            elif name in _KEPT:
-                steps.append(step)
-        return v2.Compose(steps or [v2.Identity()])
 
     def _geometry(self, training: bool) -> list[Any]:
         if training and self.area:
             return [v2.RandomResizedCrop(self.size, scale=self.area)]
-        steps = [] if self.exact else [v2.Resize(round(max(self.size) / self.centre)), v2.CenterCrop(self.size)]
+        steps = [] if self.exact else resize_and_crop(self.size, self.centre)
         return [*steps, v2.RandomCrop(self.size, padding=self.padding)] if training and self.padding else steps
-
-
-def is_followable(transform: Any) -> bool:
-    """Whether we can tell what kind of tensor the transform makes."""
-    return any(known_name(step) in _TO_TENSOR for step in flatten(transform))
-
-
-def unknown_steps(transform: Any) -> list[str]:
-    """Those that may matter to the model, and that `without_chance` leaves out."""
-    followed = (*_KEPT, "RandomResizedCrop", "RandomCrop")
-    unknown = (step for step in flatten(transform) if known_name(step) not in followed and not only_augments(step))
-    return [getattr(step, "__name__", type(step).__name__) for step in unknown]
-
-
-def warn_of_unknown_steps(transform: Any) -> None:
-    if unknown := unknown_steps(transform):
-        log.warning("Only one transform is given, and the other cannot follow its %s. Give both.", ", ".join(unknown))

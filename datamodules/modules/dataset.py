@@ -1,26 +1,27 @@
 """Data that is in Python already."""
 
 import copy
-import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets.vision import StandardTransform
 
 from datamodules import assembly
 from datamodules.base import DataModule, given_splits
+from datamodules.errors import OptionError, some
 from datamodules.fields import ID, ITEM
 from datamodules.images.albumentations import is_albumentations
+from datamodules.images.following import Given
 from datamodules.images.passes import Form
 from datamodules.images.recognise import flatten, known_name
-from datamodules.images.usual import Usual, is_followable, unknown_steps, warn_of_unknown_steps
+from datamodules.images.usual import Usual
 from datamodules.loading.items import ItemSamples
 from datamodules.loading.samples import Samples
+from datamodules.seeding import draws_at_random
 from datamodules.sources.objects import read_object, tuple_fields
 from datamodules.table import Items, Stream, Table
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, repr=False)
@@ -55,8 +56,9 @@ class DatasetDataModule(DataModule):
         transform = super()._transform(split, table)
         if transform is not None or split == "train" or self.train_transform is None:
             return transform
-        warn_of_unknown_steps(self.train_transform)
-        return Usual().without_chance(self.train_transform)
+        given = Given.of(self.train_transform)
+        given.warn_of_unknown_steps()
+        return given.without_chance(Usual.centre)
 
     def _samples(self, split: str, table: Table) -> Samples:
         given, items = given_splits(self), table.columns.get(ITEM)
@@ -79,21 +81,31 @@ class DatasetDataModule(DataModule):
 
 def _form_for(transform: Any) -> Form:
     """The form in which a transform expects to get pixels."""
-    names = [known_name(step) for step in flatten(transform)]
+    steps = list(flatten(transform))
+    names = [known_name(step) for step in steps]
     wants_pil = {"ToTensor", "PILToTensor"} & set(names) and names[0] != "ToPILImage"
-    return Form.PIL if wants_pil or is_albumentations(transform) else Form.BYTES
+    return Form.PIL if wants_pil or any(map(is_albumentations, steps)) else Form.BYTES
 
 
 def _without_augmentation(data: Any) -> Any:
-    """A copy of a dataset whose own `transform` is rid of its random steps, for evaluating on."""
+    """A copy of a dataset whose own transform is rid of its random steps, for evaluating on."""
     twin = copy.copy(data)
     if isinstance(data, Subset):
         twin.dataset = _without_augmentation(data.dataset)
-    elif (transform := getattr(data, "transform", None)) is not None:
-        if is_followable(transform) and not unknown_steps(transform):
-            twin.transform = Usual().without_chance(transform)
-        else:
-            log.warning(
-                "Evaluation goes through the dataset's own transform. If that augments, give val and test sets."
-            )
+    elif isinstance(data, ConcatDataset):
+        twin.datasets = [_without_augmentation(each) for each in data.datasets]
+    unknown: set[str] = set()
+    for name in ("transform", "transforms"):
+        transform = getattr(data, "__dict__", {}).get(name)
+        if callable(transform):
+            wrapped = isinstance(transform, StandardTransform)  # as torchvision's sets keep theirs a second time
+            given = Given.of(transform.transform if wrapped else transform)
+            steady = given.without_chance(Usual.centre, keep_unknown=True)
+            setattr(twin, name, StandardTransform(steady, transform.target_transform) if wrapped else steady)
+            unknown.update(given.unknown)
+    if unknown and len(twin) and draws_at_random(lambda: twin[0]):
+        raise OptionError(
+            f"Evaluation would be augmented: {type(data).__name__} draws random numbers, and its transform has "
+            f"{some(sorted(unknown))}. Pass that as train_transform, or give val and test sets, or set val_split=0."
+        )
     return twin

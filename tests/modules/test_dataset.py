@@ -1,9 +1,10 @@
+import random
 from collections import namedtuple
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -114,6 +115,41 @@ def test_validation_is_spared_the_datasets_own_augmentation(tmp_path):
     dataset = ImageFolder(class_folders(tmp_path, 30), v1.Compose([v1.ToTensor(), v1.RandomErasing(1, value=9)]))
     module = DatasetDataModule(Subset(dataset, range(30)))
     assert (module.first_batch("train")[0].max(), module.first_batch("val")[0].max() <= 1) == (9, True)
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: ConcatDataset([dataset, dataset])])
+def test_validation_keeps_the_datasets_own_functions(tmp_path, wrap):
+    steps = [v1.ToTensor(), v1.RandomErasing(1, value=9), lambda image: image + 10]
+    module = DatasetDataModule(wrap(ImageFolder(class_folders(tmp_path, 30), v1.Compose(steps))), val_split=6)
+    train, val = (module.first_batch(split)[0] for split in ("train", "val"))
+    assert (train.max(), val.min() >= 10, val.max() <= 11) == (19, True, True)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(1)])
+def test_a_datasets_own_random_function_cannot_be_validated_on(tmp_path, draw):
+    dataset = ImageFolder(class_folders(tmp_path, 30), v1.Compose([v1.ToTensor(), lambda image: image + draw()]))
+    with pytest.raises(OptionError, match=r"Evaluation would be augmented.*val_split=0"):
+        DatasetDataModule(dataset).val_dataloader()
+    assert len(DatasetDataModule(dataset, val_split=0).first_batch()[0]) == 30
+
+
+def test_validation_is_spared_the_datasets_own_albumentations():
+    import albumentations
+
+    class Pictures:
+        transform = None
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return self.transform(image=np.zeros((8, 8, 3), np.uint8))["image"]
+
+    dataset = Pictures()
+    dataset.transform = albumentations.Compose([albumentations.RandomCrop(4, 6), albumentations.InvertImg(p=1)])
+    module = DatasetDataModule(dataset, val_split=2)
+    train, val = module.first_batch("train"), module.first_batch("val")
+    assert (train.min(), val.max(), val.shape) == (255, 0, (2, 4, 6, 3))
 
 
 def test_partners_move_with_the_image_or_are_refused():
