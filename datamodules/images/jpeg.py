@@ -18,9 +18,10 @@ _HUFFMAN_TABLES, _START_OF_SCAN, _RESTART_INTERVAL, _EXIF = 0xC4, 0xDA, 0xDD, 0x
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _SIZE = struct.Struct(">HH")
+_UNWRITTEN = b"\x07\xf3\x1d\xe9\x02\xfb\xc4\x0b\x71"
 
 # Cutting a crop out pays for a scan of so many bytes, if it keeps at most this share of the units down to its end.
-_LEAST_TO_CUT, _MOST_TO_KEEP = 8 << 10, 0.75
+_LEAST_TO_CUT, _MOST_TO_KEEP = 8 << 10, 2 / 3
 _NARROWEST_CUT = 3  # units; libjpeg treats the colour of narrower images otherwise
 
 
@@ -40,6 +41,20 @@ class _Part(NamedTuple):
     left: int
     height: int
     width: int
+
+    def decode(self, reduction: int) -> Pixels:
+        height, width = -(-self.height // reduction), -(-self.width // reduction)
+        # TurboJPEG reports an error that follows a warning as a mere warning, and leaves the pixels unwritten.
+        buffer = np.empty(height * width * 3, np.uint8)
+        end = buffer.data[-len(_UNWRITTEN) :]
+        end[:] = _UNWRITTEN[: len(end)]
+        least = (height, width) if reduction > 1 else (0, 0)
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            self.file, min_height=least[0], min_width=least[1], buffer=buffer, strict=False
+        )
+        if _UNWRITTEN.startswith(end):
+            raise ValueError("the decoder gave up")
+        return pixels
 
 
 class Jpeg(NamedTuple):
@@ -95,9 +110,7 @@ class Jpeg(NamedTuple):
             part = _Part(self.data, 0, 0, self.height, self.width)
         else:
             part = self._cut(box, reduction) or self._down_to(box[2], reduction)
-        height, width = (-(-part.height // reduction), -(-part.width // reduction)) if reduction > 1 else (0, 0)
-        pixels = simplejpeg.decode_jpeg(part.file, min_height=height, min_width=width, strict=False)
-        return pixels, part.top // reduction, part.left // reduction
+        return part.decode(reduction), part.top // reduction, part.left // reduction
 
     def _down_to(self, row: int, reduction: int) -> _Part:
         """The decoder stops where the header says that the image ends."""

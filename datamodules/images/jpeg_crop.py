@@ -1,7 +1,7 @@
 """Cuts a rectangle of blocks out of a sequential JPEG without loss, so that libjpeg-turbo decodes nothing else.
 
 Most of a decode goes on the Huffman codes, and libjpeg's own cropping still decodes all of those down to the crop's
-last row. Stepping over them is several times faster. A unit is JPEG's MCU: the blocks that cover one spot.
+last row. Stepping over them costs far less. A unit is JPEG's MCU: the blocks that cover one spot.
 """
 
 import numpy as np

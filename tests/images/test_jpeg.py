@@ -67,6 +67,17 @@ def test_little_more_than_the_crop_is_decoded(options):
     assert max(part.pixels.shape) <= 96
 
 
+@pytest.mark.parametrize("needed", [None, lambda *_: (0, 0, 8, 8)])
+def test_an_error_after_a_warning_is_an_error(needed):
+    data = encode(noise(0), "JPEG")
+    tables, scan = data.index(b"\xff\xc4"), data.index(b"\xff\xda")
+    damaged = bytearray(data)
+    damaged[tables + 21] = 200  # no DC code has such a symbol
+    damaged[scan + 11] = 1  # a sequential scan starts at 0, which libjpeg only warns of
+    with pytest.raises(OSError, match="broken data"):
+        decode(bytes(damaged), needed=needed)
+
+
 @settings(max_examples=300)
 @given(jpegs(progressive=False), SHARES, SHARES, st.integers(0, 1 << 32))
 def test_damage_in_generated_jpegs_gives_the_same_pixels_in_a_part(data, rows, columns, seed):
