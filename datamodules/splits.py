@@ -136,15 +136,10 @@ class _Units:
         labels = np.zeros(len(keys), np.int64) if labels is None else labels
 
         salt = digest("split", options.split_seed)
-        ranking = keyed(keys, salt)
-        bits = np.uint64(int(labels.max()).bit_length() + 1)
-        ranking >>= bits
-        for part in in_parts(len(keys)):
-            ranking[part] |= labels[part].astype(np.uint64) << (np.uint64(64) - bits)
-        self._order = np.argsort(ranking).astype(np.min_scalar_type(len(keys)))
+        self._order = _by_label_and_hash(labels, keyed(keys, salt))
         self._class_sizes = np.bincount(labels)
         # Classes of one size tie; without this, the first classes would always win.
-        names = hash_strings(pa.array(table.classes or (), pa.string())) if self.stratified else ranking[:0]
+        names = hash_strings(pa.array(table.classes or (), pa.string())) if self.stratified else keys[:0]
         self._nudges = np.resize(keyed(names, salt), len(self._class_sizes)) / 2.0**80
         self.sizes = self.sizes if self._unit_of is None else self.sizes[self._order]
 
@@ -193,6 +188,19 @@ class _Units:
         for part in in_parts(len(share)):
             share[part] = (share[part] + np.arange(part.start, part.stop)) / divisors[part]
         return share
+
+
+def _by_label_and_hash(labels: Rows, hashes: Hashes) -> npt.NDArray[np.unsignedinteger[Any]]:
+    """The order. Each hash is overwritten with label, hash and row, because a sort is ten times faster than argsort."""
+    label_bits, row_bits = int(labels.max()).bit_length() + 1, len(hashes).bit_length()
+    hashes >>= label_bits + row_bits
+    hashes <<= row_bits
+    for part in in_parts(len(hashes)):
+        hashes[part] |= labels[part].astype(np.uint64) << 64 - label_bits
+        hashes[part] |= np.arange(part.start, part.stop, dtype=np.uint64)
+    hashes.sort()
+    hashes &= (1 << row_bits) - 1
+    return hashes.astype(np.min_scalar_type(len(hashes)))
 
 
 def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:
