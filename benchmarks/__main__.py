@@ -34,6 +34,20 @@ def compare(name: str, contenders: Contenders, rounds: int, seconds: float) -> N
         print(f"{name:<16} {key:<13} {figures}  {ratios}", flush=True)
 
 
+def run(name: str, inputs: Inputs, arguments: argparse.Namespace) -> None:
+    with inputs.cleanup:
+        if name in STUDIES:
+            STUDIES[name](inputs)
+            return
+        try:
+            contenders = WORKLOADS[name](inputs)
+        except ImportError as error:
+            print(f"{name} is left out: {error}")
+            return
+        contenders = {key: each for key, each in contenders.items() if key.startswith(arguments.only or "")}
+        compare(name, contenders, arguments.rounds, arguments.seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join([*WORKLOADS, *STUDIES])}")
@@ -52,17 +66,8 @@ def main() -> None:
 
     print(f"{'workload':<16} {'loader':<13} samples/s first epoch 1st batch  peak MB  ratios")
     for name in arguments.names or [*WORKLOADS, *STUDIES]:
-        with inputs.cleanup:
-            if name in STUDIES:
-                STUDIES[name](inputs)
-                continue
-            try:
-                contenders = WORKLOADS[name](inputs)
-            except ImportError as error:
-                print(f"{name} is left out: {error}")
-                continue
-            contenders = {key: each for key, each in contenders.items() if key.startswith(arguments.only or "")}
-            compare(name, contenders, arguments.rounds, arguments.seconds)
+        # Apart, or the next would reuse this one's heap and seem to need less memory.
+        isolated(partial(run, name, inputs, arguments))
 
 
 if __name__ == "__main__":
