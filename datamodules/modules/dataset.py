@@ -106,6 +106,6 @@ def _without_augmentation(data: Any) -> Any:
     if unknown and len(twin) and draws_at_random(lambda: twin[0]):
         raise OptionError(
             f"Evaluation would be augmented: {type(data).__name__} draws random numbers, and its transform has "
-            f"{some(sorted(unknown))}. Pass that as train_transform, or give val and test sets, or set val_split=0."
+            f"{some(sorted(unknown))}. Pass that as train_transform, give each split a dataset, or set val_split=0."
         )
     return twin
