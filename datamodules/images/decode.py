@@ -45,9 +45,6 @@ def _decode_jpeg(jpeg: Jpeg, reduction: Reduction | None, needed: Needed | None)
     while turn != 1 and (jpeg.height % factor or jpeg.width % factor):
         factor //= 2
     box = needed(size, factor) if needed else None
-    if turn == 1:
-        pixels, top, left = jpeg.decode(factor, box)
-        return Picture(pixels, size, factor, size, (top, left))
     reduced = size[0] // factor, size[1] // factor
     pixels, top, left = jpeg.decode(factor, box and stored_box(box, reduced, turn))
     part = upright_box((top, left, top + pixels.shape[0], left + pixels.shape[1]), reduced, turn)

@@ -9,6 +9,7 @@ import simplejpeg
 
 from datamodules.images import jpeg_crop
 from datamodules.images.bits import Bytes
+from datamodules.images.geometry import Indices
 from datamodules.images.huffman import FIRST_AC
 from datamodules.images.orientation import exif_orientation
 from datamodules.images.picture import Box, Pixels
@@ -30,7 +31,7 @@ class _Unit(NamedTuple):
 
     height: int
     width: int
-    blocks: jpeg_crop.Numbers
+    blocks: Indices
 
 
 class _Part(NamedTuple):

@@ -5,13 +5,11 @@ last row. Stepping over them costs far less. A unit is JPEG's MCU: the blocks th
 """
 
 import numpy as np
-import numpy.typing as npt
 from numba import njit
 
 from datamodules.images.bits import Bytes, bits_at, leading_zeros, put_word, word_at
+from datamodules.images.geometry import Indices
 from datamodules.images.huffman import LONGEST_BLOCK, block_end, code_at, read_tables
-
-Numbers = npt.NDArray[np.int64]
 
 _DC_SIZES = 13
 # A block's DC value is stored as a difference from the last, so it is written anew, with its size as a code of 4 bits.
@@ -26,7 +24,7 @@ _MOST_BITS = 56  # that one write takes
 
 @njit(nogil=True, cache=True)
 def cut(
-    header: Bytes, scan: Bytes, tables: Bytes, blocks: Numbers, interval: int, across: int, box: tuple[int, ...]
+    header: Bytes, scan: Bytes, tables: Bytes, blocks: Indices, interval: int, across: int, box: tuple[int, ...]
 ) -> Bytes:
     """A file of `header` and the scan's units within `box`: top, left, bottom, right. It is empty if they are damaged.
 
@@ -101,7 +99,7 @@ def _write(out: Bytes, pending: np.uint64, written: int, bits: np.uint64, count:
 
 
 @njit(nogil=True, cache=True)
-def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Numbers]:
+def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Indices]:
     """The first intervals without their markers or the 0 after each 255, and their bounds; none if some are missing."""
     stream, bounds = np.empty(len(scan) + 2 * LONGEST_BLOCK, np.uint8), np.zeros(intervals + 1, np.int64)
     at = size = found = 0
