@@ -1,16 +1,21 @@
 """Files that processes share through memory. Anonymous ones have no name, so not even a kill leaves them behind."""
 
+import errno
 import glob
 import mmap
 import os
+import socket
 import tempfile
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+_SECONDS_OF_PATIENCE = 30  # past them, a second copy is better than a hang
 
 
 class MappedFile:
@@ -35,24 +40,16 @@ class MappedFile:
 
     @classmethod
     def meet(cls, name: str) -> "MappedFile":
-        """The one anonymous file that this user's processes on this machine have under `name`.
-
-        Each makes its own, looks for the others', and keeps the oldest. Nobody waits for anybody.
-        """
-        own = cls.anonymous(f"datamodules-{name}-{time.monotonic_ns():020}")
-        found = []
-        for process in glob.glob("/proc/[0-9]*"):
-            with suppress(OSError):
-                for link in glob.glob(f"{process}/fd/*") if os.stat(process).st_uid == os.geteuid() else ():
-                    with suppress(OSError):
-                        if (target := os.readlink(link)).startswith(f"/memfd:datamodules-{name}-"):
-                            found.append((target, link))
-        for target, link in sorted(found):
-            with suppress(OSError):
-                other = cls(os.open(link, os.O_RDWR))
-                if os.readlink(other.path) == target:  # the number may have gone to another file since
-                    return other
-        return own
+        """The one anonymous file that this user's processes on this machine have under `name`. The first makes it."""
+        name = f"datamodules-{os.geteuid()}-{name}"
+        target = f"/memfd:{name} (deleted)"
+        with _one_at_a_time(name):
+            for link in _links_to(target):
+                with suppress(OSError):
+                    other = cls(os.open(link, os.O_RDWR))
+                    if os.readlink(other.path) == target:  # the number may have gone to another file since
+                        return other
+            return cls.anonymous(name)
 
     @property
     def path(self) -> str:
@@ -90,3 +87,31 @@ class MappedFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).open, (self.path,)
+
+
+def _links_to(target: str) -> Iterator[str]:
+    """The descriptors, in this user's processes, that have `target` open."""
+    for process in glob.glob("/proc/[0-9]*"):
+        with suppress(OSError):
+            for link in glob.glob(f"{process}/fd/*") if os.stat(process).st_uid == os.geteuid() else ():
+                with suppress(OSError):
+                    if os.readlink(link) == target:
+                        yield link
+
+
+@contextmanager
+def _one_at_a_time(name: str) -> Iterator[None]:
+    """A lock among processes that needs no file: on Linux, only one socket can have a given abstract address."""
+    deadline = time.monotonic() + _SECONDS_OF_PATIENCE
+    with socket.socket(socket.AF_UNIX) as lock:
+        while _is_taken(lock, f"\0{name}") and time.monotonic() < deadline:
+            time.sleep(0.002)
+        yield
+
+
+def _is_taken(lock: socket.socket, address: str) -> bool:
+    try:
+        lock.bind(address)
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
