@@ -57,8 +57,9 @@ def http_server(root, delay=0.0, drop_every=0):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port that the system gives to no one else for a minute, because a connection to it has just been closed."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
 
 

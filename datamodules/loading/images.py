@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from datamodules.fields import IMAGE, MASK
 from datamodules.hashing import Hashes
@@ -19,14 +20,37 @@ from datamodules.seeding import reseed
 from datamodules.table.columns import Rows
 
 Fetched = Mapping[tuple[str, int], bytes]  # encoded images that were read ahead, by field and row
+Formats = dict[str, tuple[tuple[int, ...], torch.dtype]]  # of one sample's images, by field
 Problems = dict[int, tuple[str, Exception]]  # by slot in the batch: where the bad file is, and what went wrong
 
 _BYTES_PER_JOB = 4 << 20  # of output: enough to dwarf the cost of handing a job to a thread
 _ORIGINAL = slice(-2, None)
 
 
+class Canvas(NamedTuple):
+    """A batch's tensor for each field of images, and the `places` in them that are to be filled."""
+
+    tensors: Mapping[str, torch.Tensor]
+    places: Rows
+
+    @classmethod
+    def blank(cls, formats: Formats, count: int, workspace: Workspace) -> "Canvas":
+        return cls({field: workspace.images(count, *each) for field, each in formats.items()}, np.arange(count))
+
+    @property
+    def values(self) -> dict[str, torch.Tensor]:
+        return {field: tensor[:, 0] if field == MASK else tensor for field, tensor in self.tensors.items()}
+
+
+def formats_at(size: Size, readers: Mapping[str, ImageReader]) -> Formats:
+    return {field: ((each.channels, *size), each.recipe.head.output.dtype) for field, each in readers.items()}
+
+
 class ImageBatch:
-    """`values` has a tensor for each field, or else a list. The slots named in `problems` hold nothing useful."""
+    """`values` has a tensor for each field, or else a list. The slots named in `problems` hold nothing useful.
+
+    Given the `canvas` of a larger batch, it fills its places there instead.
+    """
 
     def __init__(
         self,
@@ -36,12 +60,12 @@ class ImageBatch:
         seeds: Hashes,
         fetched: Fetched,
         workspace: Workspace,
+        canvas: Canvas | None = None,
     ) -> None:
         self._readers, self._pipeline, self._rows, self._seeds = readers, pipeline, rows, seeds
         self._fetched = fetched
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
-        self._arrays: dict[str, npt.NDArray[Any]] = {}
 
         located, ready = self._locate() if pipeline.fills_batches else ({}, np.zeros(len(rows), bool))
         size = self._common_size(located, ready) if pipeline.fills_batches else None
@@ -49,10 +73,10 @@ class ImageBatch:
             self.values = {field: [None] * len(rows) for field in readers}
             workspace.spread([partial(self._load_one, slot, self._keep) for slot in range(len(rows))])
             return
-        for field, reader in readers.items():
-            tensor = workspace.images(len(rows), (reader.channels, *size), reader.recipe.head.output.dtype)
-            self._arrays[field] = tensor.numpy()
-            self.values[field] = tensor[:, 0] if field == MASK else tensor
+        if canvas is None:
+            canvas = Canvas.blank(formats_at(size, readers), len(rows), workspace)
+            self.values = canvas.values
+        self._arrays, self._places = {field: each.numpy() for field, each in canvas.tensors.items()}, canvas.places
         jobs: list[Job] = [partial(self._load_one, slot, self._render) for slot in np.flatnonzero(~ready).tolist()]
         slots = np.flatnonzero(ready)
         per_job = max(1, _BYTES_PER_JOB // sum(array[0].nbytes for array in self._arrays.values()))
@@ -83,7 +107,7 @@ class ImageBatch:
         try:
             for field, (memory, layouts, _) in located.items():
                 (only,) = self._readers[field].after_cache
-                only.render(memory, layouts[slots], self._seeds[slots], slots, self._arrays[field])
+                only.render(memory, layouts[slots], self._seeds[slots], self._places[slots], self._arrays[field])
         except ValueError:
             for slot in slots.tolist():  # to find out which
                 self._load_one(slot, self._render)
@@ -108,7 +132,7 @@ class ImageBatch:
         for field, (picture, passes) in opened.items():
             for each in passes[:-1]:
                 picture = each(picture, seed)
-            passes[-1].render_one(picture, seed, self._arrays[field], slot)
+            passes[-1].render_one(picture, seed, self._arrays[field], self._places[slot])
 
     def _keep(self, slot: int, seed: int, opened: dict[str, Opened]) -> None:
         images = {field: finish(picture, passes, seed) for field, (picture, passes) in opened.items()}

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +11,9 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.fields import IMAGE, LABEL
 from datamodules.images.cache import PixelCache
-from datamodules.loading.images import Problems
+from datamodules.loading.images import Canvas, Formats, Problems
 from datamodules.loading.samples import Request, Samples
+from datamodules.loading.shaping import Columns
 from datamodules.loading.workspace import Workspace
 
 PART, INDEX = "module", "index in module"
@@ -33,19 +36,30 @@ class MixedSamples(Samples):
         for part in self.parts.values():
             part.warm_up()
 
-    def _load(self, request: Request, workspace: Workspace) -> tuple[list[Any], Problems]:
+    @cached_property
+    def _shared_formats(self) -> Formats | None:
+        """Parts whose samples are alike draw into one tensor, which spares a copy and the Python for each sample."""
+        first, *others = ((part.formats, set(part.table.columns)) for part in self.parts.values())
+        return first[0] if all(each == first for each in others) else None
+
+    def _load(self, request: Request, workspace: Workspace) -> tuple[Columns | list[Any], Problems]:
         numbers, indices = self.table.take(PART, request.indices), self.table.take(INDEX, request.indices)
-        samples = list(self._fields(request, {}, without=(INDEX, LABEL)))
+        own = self._fields(request, {}, without=(INDEX, LABEL))
+        canvas = Canvas.blank(self._shared_formats, len(own), workspace) if self._shared_formats else None
         problems: Problems = {}
+        shares: list[Any] = []
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
-            loaded = self.parts[number].load(Request(indices[slots], request.seeds[slots]), workspace)
-            for at, (slot, sample) in enumerate(zip(slots.tolist(), loaded.samples, strict=True)):
-                if failure := loaded.failures.get(at):
-                    problems[slot] = f"module {number}", DataError(failure.message)
-                else:
-                    samples[slot] = {**as_fields(sample), **samples[slot]}
-        return samples, problems
+            asked = Request(indices[slots], request.seeds[slots], canvas=canvas and canvas._replace(places=slots))
+            share, failures = self.parts[number].load(asked, workspace)
+            shares.append(share)
+            for at, failure in failures.items():
+                problems[int(slots[at])] = f"module {number}", DataError(failure.message)
+        order = np.argsort(np.argsort(numbers, kind="stable"))
+        if canvas:
+            return Columns({**canvas.values, **Columns.joined(shares, order).fields, **own.fields}, len(own)), problems
+        samples = list(chain(*shares))
+        return [{**as_fields(samples[at]), **fields} for at, fields in zip(order, own, strict=True)], problems
 
 
 def as_fields(sample: Any) -> Mapping[str, Any]:

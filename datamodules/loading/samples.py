@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from datamodules.fields import ID, MASK
+from datamodules.fields import ID, IMAGE, MASK
 from datamodules.hashing import Hashes
 from datamodules.images.cache import PixelCache
 from datamodules.images.masks import MaskFormat
 from datamodules.images.pipeline import Pipeline
 from datamodules.images.reader import ImageReader
-from datamodules.loading.images import Fetched, ImageBatch, Problems
+from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems, formats_at
 from datamodules.loading.shaping import Columns, Shaping
 from datamodules.loading.workspace import Workspace
 from datamodules.seeding import random_states_kept
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     seeds: Hashes
     bucket: int = 0
     fetched: Fetched | None = None
+    canvas: Canvas | None = None  # where the images go, if not into the samples
 
 
 class Loaded(NamedTuple):
@@ -71,6 +72,11 @@ class Samples(Dataset[Any], ABC):
     def user_code(self) -> list[str]:
         """What runs for each sample that is not ours. It may hold the GIL, or draw from global generators."""
         return self.shaping.user_code
+
+    @property
+    def formats(self) -> Formats | None:
+        """Known if the kernel's output is final and of one size, so that a request may bring a canvas."""
+        return None
 
     def bucket(self, index: int) -> int:
         return 0
@@ -131,6 +137,13 @@ class TableSamples(Samples):
     def user_code(self) -> list[str]:
         return [*self.pipelines[0].user_code, *super().user_code]
 
+    @property
+    def formats(self) -> Formats | None:
+        if not self.table.images or self.user_code or len(self.pipelines) > 1 or not self.pipelines[0].fills_batches:
+            return None
+        size = self.readers()[IMAGE].recipe.fixed_size
+        return size and formats_at(size, self.readers())
+
     def bucket(self, index: int) -> int:
         return 0 if self.bucket_of is None else int(self.bucket_of[index])
 
@@ -156,10 +169,13 @@ class TableSamples(Samples):
             self.cache.give_way()
         while True:
             floor = self.cache and self.cache.store.floor
-            images = ImageBatch(readers, pipeline, rows, request.seeds, request.fetched or {}, workspace)
+            images = ImageBatch(
+                readers, pipeline, rows, request.seeds, request.fetched or {}, workspace, request.canvas
+            )
             # If the cache let memory go meanwhile, some of these pixels may be zeros.
             if not self.cache or self.cache.store.floor == floor:
-                return self._fields(request, images.values), images.problems
+                elsewhere = tuple(readers) if request.canvas else ()
+                return self._fields(request, images.values, without=elsewhere), images.problems
 
     @cached_property
     def _readers(self) -> list[dict[str, ImageReader]]:

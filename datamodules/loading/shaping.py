@@ -13,6 +13,7 @@ from datamodules.errors import OptionError, suggest
 from datamodules.fields import ID, LABEL, TEXT
 from datamodules.hashing import Hashes, keyed
 from datamodules.seeding import reseed
+from datamodules.table.columns import Rows
 
 _DROPOUT, _USER_STEPS = 1, 2  # keys that part these draws from the images'
 _UNLIMITED_LENGTH = 1 << 20  # tokenizers without a limit report a huge one
@@ -27,12 +28,29 @@ class Columns:
     def __init__(self, fields: dict[str, Any], count: int) -> None:
         self.fields, self._count = fields, count
 
+    @classmethod
+    def joined(cls, parts: Sequence["Columns"], order: Rows) -> "Columns":
+        """The samples of parts with the same fields, end to end and then put in `order`."""
+        fields: dict[str, Any] = {}
+        for name in parts[0].fields:
+            pieces = [part.fields[name] for part in parts]
+            if all(isinstance(each, np.ndarray) and _kind(each) == _kind(pieces[0]) for each in pieces):
+                fields[name] = np.concatenate(pieces)[order]
+            else:
+                values = [value for each in pieces for value in _per_sample(name, each)]
+                fields[name] = [values[at] for at in order.tolist()]
+        return cls(fields, len(order))
+
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         fields = {name: _per_sample(name, values) for name, values in self.fields.items()}
         return ({name: values[slot] for name, values in fields.items()} for slot in range(self._count))
+
+
+def _kind(values: Any) -> tuple[Any, ...]:
+    return values.dtype, values.shape[1:]
 
 
 def _per_sample(name: str, values: Any) -> Any:

@@ -1,16 +1,11 @@
 """Data that is in Python already."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from torch.utils.data import ConcatDataset, Subset
-from torchvision.datasets.vision import StandardTransform
-
 from datamodules import assembly
 from datamodules.base import DataModule, given_splits
-from datamodules.errors import OptionError, some
 from datamodules.fields import ID, ITEM
 from datamodules.images.albumentations import is_albumentations
 from datamodules.images.following import Given
@@ -19,8 +14,8 @@ from datamodules.images.recognise import flatten, known_name
 from datamodules.images.usual import Usual
 from datamodules.loading.items import ItemSamples
 from datamodules.loading.samples import Samples
-from datamodules.seeding import draws_at_random
 from datamodules.sources.objects import read_object, tuple_fields
+from datamodules.sources.unaugmented import without_augmentation
 from datamodules.table import Items, Stream, Table
 
 
@@ -65,7 +60,7 @@ class DatasetDataModule(DataModule):
         structure = None if items is not None else tuple_fields(given.get(split, next(iter(given.values()))))
         shaping = replace(assembly.shaping(self, table, split, structure), with_id=ID in (self.as_tuple or ()))
         if isinstance(items, Items) and split != "train" and items.source is self.train:
-            table = table.with_column(ITEM, replace(items, source=_without_augmentation(self.train)))
+            table = table.with_column(ITEM, replace(items, source=without_augmentation(self.train)))
         transform = self._transform(split, table)
         samples = assembly.samples(self, table, shaping, transform, self._usual_size(table), _form_for(transform))
         return replace(samples, relabel=self._relabel(items, table)) if isinstance(samples, ItemSamples) else samples
@@ -85,27 +80,3 @@ def _form_for(transform: Any) -> Form:
     names = [known_name(step) for step in steps]
     wants_pil = {"ToTensor", "PILToTensor"} & set(names) and names[0] != "ToPILImage"
     return Form.PIL if wants_pil or any(map(is_albumentations, steps)) else Form.BYTES
-
-
-def _without_augmentation(data: Any) -> Any:
-    """A copy of a dataset whose own transform is rid of its random steps, for evaluating on."""
-    twin = copy.copy(data)
-    if isinstance(data, Subset):
-        twin.dataset = _without_augmentation(data.dataset)
-    elif isinstance(data, ConcatDataset):
-        twin.datasets = [_without_augmentation(each) for each in data.datasets]
-    unknown: set[str] = set()
-    for name in ("transform", "transforms"):
-        transform = getattr(data, "__dict__", {}).get(name)
-        if callable(transform):
-            wrapped = isinstance(transform, StandardTransform)  # as torchvision's sets keep theirs a second time
-            given = Given.of(transform.transform if wrapped else transform)
-            steady = given.without_chance(Usual.centre, keep_unknown=True)
-            setattr(twin, name, StandardTransform(steady, transform.target_transform) if wrapped else steady)
-            unknown.update(given.unknown)
-    if unknown and len(twin) and draws_at_random(lambda: twin[0]):
-        raise OptionError(
-            f"Evaluation would be augmented: {type(data).__name__} draws random numbers, and its transform has "
-            f"{some(sorted(unknown))}. Pass that as train_transform, give each split a dataset, or set val_split=0."
-        )
-    return twin

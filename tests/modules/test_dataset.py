@@ -133,6 +133,31 @@ def test_a_datasets_own_random_function_cannot_be_validated_on(tmp_path, draw):
     assert len(DatasetDataModule(dataset, val_split=0).first_batch()[0]) == 30
 
 
+class Wrapper(torch.utils.data.Dataset):
+    def __init__(self, inner, **attributes):
+        self.inner, self.itself = inner, self
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.tfms(self.inner[index][0])
+
+
+def test_validation_is_spared_augmentation_under_any_name_and_wrapper(tmp_path, caplog):
+    inner = ImageFolder(class_folders(tmp_path, 30), v1.Compose([v1.ToTensor(), v1.RandomErasing(1, value=-9)]))
+    module = DatasetDataModule(Wrapper(inner, tfms=v2.Compose([v2.RandomErasing(1, value=9)])), val_split=6)
+    train, val = module.first_batch("train"), module.first_batch("val")
+    assert (train.min(), train.max(), val.min() >= 0, val.max() <= 1) == (-9, 9, True, True)
+    assert "random numbers" not in caplog.text
+
+
+def test_draws_that_cannot_be_taken_out_of_validation_are_reported(caplog):
+    DatasetDataModule(Wrapper(list(zip(X)), tfms=torch.rand_like), val_split=2).first_batch("val")
+    assert "Wrapper draws random numbers in __getitem__" in caplog.text
+
+
 def test_validation_is_spared_the_datasets_own_albumentations():
     import albumentations
 

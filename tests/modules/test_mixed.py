@@ -1,11 +1,12 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
 
 from datamodules import DatasetDataModule, ImageFolderDataModule, MixedDataModule, OptionError
-from tests.data import TO_FLOAT, class_folders, column, rows
+from tests.data import TO_FLOAT, class_folders, column, rows, write
 
 
 @pytest.fixture
@@ -33,6 +34,22 @@ def test_each_module_keeps_its_own_transform(parts):
     parts[1].train_transform = [v2.Resize((8, 8)), *TO_FLOAT, v2.Normalize([-100], [1])]
     for row in rows(MixedDataModule(parts, image_size=8).train_dataloader()):
         assert (row["image"].min() > 99) == (row["module"] == 1)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_parts_that_draw_into_one_tensor_give_what_they_give_apart(parts, channels_last):
+    def epochs():
+        options = {"val_split": 0, "batch_size": 7, "on_error": "skip", "channels_last": channels_last}
+        loader = MixedDataModule(parts, image_size=8, **options).train_dataloader()
+        together = loader.dataset._shared_formats is not None
+        seen = rows(loader) + rows(loader)
+        return together, [{key: np.asarray(value).tolist() for key, value in row.items()} for row in seen]
+
+    write(parts[1].root, {"ant/cut.jpg": b"\xff\xd8"})
+    together, seen = epochs()
+    parts[0].sample_transform = dict
+    assert together
+    assert epochs() == (False, seen)
 
 
 def test_tuples_mix_with_dicts(parts):
