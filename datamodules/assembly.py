@@ -30,7 +30,7 @@ from datamodules.table import ImageColumn, Items, Table
 from datamodules.table.columns import Rows
 
 _HEADER_BYTES = 16 << 10
-_MASKS_TO_LOOK_AT = 32
+_MASKS_TO_JUDGE, _MASKS_TO_LOOK_AT = 32, 1000  # most may be empty, as in medical sets
 
 
 def shaping(options: Options, table: Table, split: str, custom: tuple[str, ...] | str | None) -> Shaping:
@@ -97,12 +97,14 @@ def order(options: Options, dataset: Samples, training: bool) -> Order:
 
 def _check_masks(table: Table, mask_format: MaskFormat) -> None:
     """Black-and-white masks would train on nothing but background, with their objects ignored."""
-    counts = np.zeros(256, np.int64)
-    for row in table.rows_at(np.arange(len(table))[:: -(-len(table) // _MASKS_TO_LOOK_AT) or 1]).tolist():
+    counts, judged = np.zeros(256, np.int64), 0
+    chosen = np.random.default_rng(0).choice(len(table), min(len(table), _MASKS_TO_LOOK_AT), replace=False)
+    for row in table.rows_at(chosen).tolist():
         with suppress(OSError, ValueError, SyntaxError):  # loading will report it
-            counts += np.bincount(
-                mask_format.decode(table.images[MASK].read(row)).pixels[..., 0].ravel(), minlength=256
-            )
+            if (ids := mask_format.decode(table.images[MASK].read(row)).pixels[..., 0]).any():
+                counts, judged = counts + np.bincount(ids.ravel(), minlength=256), judged + 1
+        if judged == _MASKS_TO_JUDGE:
+            break
     between = counts[1:255]
     # Smoothed edges leave many other values, each on few pixels.
     if counts[255] and (not between.any() or (np.count_nonzero(between) > 16 and between.max() < counts[255] / 20)):

@@ -42,12 +42,13 @@ class MaskFormat:
         return cls(tuple(sorted(ids)), colours, ignore_index, wide=not 0 <= ignore_index <= 255)
 
     @property
-    def ids_are_exact(self) -> bool:
-        """A black-and-white mask may have smoothed edges, whose greys go to the nearer of the two."""
-        return self.colours or [value for value, _ in self.ids] != [0, 255]
+    def black_and_white(self) -> bool:
+        """Such a mask may have smoothed edges, whose greys go to the nearer of the two."""
+        return not self.colours and [value for value, _ in self.ids] == [0, 255]
 
     def decode(self, data: bytes) -> Picture:
-        if not self.colours and (plain := png.decode_png(data, (png.GREY, png.PALETTE))) is not None:
+        kinds = (png.GREY,) if self.black_and_white else (png.GREY, png.PALETTE)
+        if not self.colours and (plain := png.decode_png(data, kinds)) is not None:
             return Picture.of(pack(self._look_up(plain[..., 0], lossy=False) if self.ids else plain[..., 0], self.wide))
         image = open_image(data)
         lossy = image.format == "JPEG" or data[12:16] == b"VP8 "
@@ -60,6 +61,8 @@ class MaskFormat:
             values = unpack(rgb) if self.colours else rgb[..., 0]
         elif image.mode == "1":
             values = np.asarray(image.convert("L")) // (1 if 255 in dict(self.ids) else 255)
+        elif self.black_and_white and _is_drawn_in_greys(image):
+            values = np.asarray(image.convert("L"))
         else:
             values = np.asarray(image)
         if self.ids:
@@ -72,7 +75,9 @@ class MaskFormat:
         known, ids = np.array(self.ids).T
         nearest = np.searchsorted((known[:-1] + known[1:]) / 2, values)
         strays = values[known[nearest] != values]
-        if len(strays) and not lossy and self.ids_are_exact:
+        # With nothing near white, the greys are no edges: the whole drawing would vanish.
+        blurred = nearest.any() if self.black_and_white else lossy
+        if len(strays) and not blurred:
             stray = int(strays[0])
             raise DataError(f"{as_colour(stray) if self.colours else stray} is in the mask but not in mask_values")
         found: Ids = ids[nearest]
@@ -82,8 +87,16 @@ class MaskFormat:
 def _is_drawn_in_alpha(image: Image.Image) -> bool:
     if "A" not in image.getbands():
         return False
-    *colours, alpha = (len(set(band.getextrema())) for band in image.split())
-    return alpha > 1 and max(colours) == 1
+    *colours, alpha = (set(band.getextrema()) for band in image.split())
+    return (len(alpha) > 1 or alpha == {0}) and max(map(len, colours)) == 1
+
+
+def _is_drawn_in_greys(image: Image.Image) -> bool:
+    """Whether a palette is only how the file stores its greys, as in a GIF, where white may be number 1."""
+    if image.mode != "P" or image.getextrema()[1] == 255:
+        return False
+    rgb = np.asarray(image.convert("RGB"))
+    return bool((rgb == rgb[..., :1]).all())
 
 
 def pack(ids: npt.NDArray[Any], wide: bool) -> Pixels:

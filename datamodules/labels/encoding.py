@@ -29,7 +29,7 @@ def encode(
     encoded = {split: renumber(table, own) if own else table for split, table in tables.items()}
 
     raw = {
-        split: Written.of(column, label_type)
+        split: Written.of(column, label_type, own or classes or ())
         for split, table in tables.items()
         if isinstance(column := table.columns.get(LABEL), Values)
     }

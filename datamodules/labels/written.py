@@ -1,7 +1,7 @@
 """What the cells of a label column say."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ _WITH_COMMA = re.compile(r"[+-]?[0-9.]+,[0-9.,]+")
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?")
 # A list, tuple or array as pandas prints it into a cell.
 _PRINTED_LIST = re.compile(r"\[(.*)\]|\((['\"\d].*,.*)\)", re.DOTALL)
+_RANGE = re.compile(r"\(\d+, ?([2-9]|\d\d+)\)")
 _MEMBER = re.compile(r"""'([^']*)'|"([^"]*)"|([-+.\de]+)(?=[\s,]|$)|([^\s,][^,]*)""")
 _FLAGS = {"0": "0", "0.": "0", "0.0": "0", "False": "0", "1": "1", "1.": "1", "1.0": "1", "True": "1"}
 
@@ -34,7 +35,7 @@ class Written(NamedTuple):
     codes: Rows
 
     @classmethod
-    def of(cls, column: Values, label_type: LabelType | None) -> "Written":
+    def of(cls, column: Values, label_type: LabelType | None, classes: Collection[str]) -> "Written":
         array = column.array
         if isinstance(column, JsonValues) or pa.types.is_nested(array.type):
             values, codes = column.take(np.arange(len(column))), np.arange(len(column))
@@ -44,11 +45,19 @@ class Written(NamedTuple):
             values, codes = distinct.to_pylist(), np.empty(len(array), np.int32)
             for part in in_parts(len(array)):
                 codes[part] = pc.index_in(array[part], distinct)
-        labels = [_label(value) for value in values]
+        cells = {value.strip() for value in values if isinstance(value, str)} - {""}
+        in_lists = label_type != "class" and not cells <= set(classes) and (label_type or _are_lists(cells))
+        labels = [_label(_unprinted(value) if in_lists else value) for value in values]
         if label_type == "multilabel":
             marked = any(re.search(r"[,;|]", each) for each in labels if isinstance(each, str))
             separator = r"[,;|]" if marked else r"\s"
-            labels = [each if isinstance(each, tuple) else _label(re.split(separator, each or "")) for each in labels]
+            known = set(classes)
+            labels = [
+                each
+                if isinstance(each, tuple)
+                else _label([each] if each in known else re.split(separator, each or ""))
+                for each in labels
+            ]
         return cls(labels, codes)
 
     @property
@@ -102,9 +111,24 @@ def number(name: str) -> float:
     return float(_FLAGS.get(name) or name.replace(",", "."))
 
 
-def _label(value: Any) -> Label:
+def _are_lists(cells: set[str]) -> bool:
+    """Among plain names, "[unknown]" is one more."""
+    printed = sorted(filter(_PRINTED_LIST.fullmatch, cells))
+    if printed and all(map(_RANGE.fullmatch, printed)):
+        raise DataError(
+            f"The label {printed[0]!r} could be a class's name, two classes or two numbers. "
+            'Set label_type="class", "multilabel" or "regression".'
+        )
+    return len(printed) == len(cells) or any(re.search("['\",]", each) for each in printed)
+
+
+def _unprinted(value: Any) -> Any:
     if isinstance(value, str) and (printed := _PRINTED_LIST.fullmatch(value.strip())):
-        value = ["".join(member) for member in _MEMBER.findall(printed[1] or printed[2] or "")]
+        return ["".join(member) for member in _MEMBER.findall(printed[1] or printed[2] or "")]
+    return value
+
+
+def _label(value: Any) -> Label:
     if isinstance(value, list):
         return tuple(name for each in value if (name := composed(str(each).strip())))
     if isinstance(value, dict | bytes):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 
 from datamodules.base import DataModule
@@ -10,7 +11,7 @@ from datamodules.errors import OptionError, some, suggest
 from datamodules.fields import Columns, split_named
 from datamodules.images.usual import Usual
 from datamodules.loading.items import gives_pil_images
-from datamodules.sources.huggingface import load, read_dataset, read_stream
+from datamodules.sources.huggingface import folder_of, load, read_dataset, read_stream, reject_unread_pictures
 from datamodules.table import Stream, Table
 
 log = logging.getLogger(__name__)
@@ -38,14 +39,18 @@ class HuggingFaceDataModule(DataModule):
 
     def read(self) -> dict[str, Table | Stream]:
         datasets = load(self.path, self.name, self.streaming, self.load_options or {})
-        return {split: self._read(datasets[name], split) for split, name in self._names(list(datasets)).items()}
+        folder = folder_of(self.path, self.load_options or {})
+        if folder and any(each.info.builder_name == "imagefolder" for each in datasets.values()):
+            reject_unread_pictures(folder, self.skipped)
+        names = self._names(list(datasets))
+        return {split: self._read(datasets[name], split, folder) for split, name in names.items()}
 
     def usual(self, table: Table) -> Usual | None:
         return super().usual(table) if table.images or gives_pil_images(table) else None
 
-    def _read(self, dataset: Any, split: str) -> Table | Stream:
+    def _read(self, dataset: Any, split: str, folder: Path | None) -> Table | Stream:
         if hasattr(dataset, "__len__"):
-            return read_dataset(dataset, split, self.columns, self.skipped)
+            return read_dataset(dataset, split, self.columns, folder, self.skipped)
         buffer = self.shuffle_buffer if self.shuffle and split == "train" else 0
         return read_stream(dataset, split, self.columns, self._given_classes, buffer)
 

@@ -5,9 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from datamodules.base import DataModule, given_splits
+from datamodules.errors import DataError
 from datamodules.files import PathLike
 from datamodules.sources import listing
-from datamodules.sources.manifest import SUFFIXES, Manifest, own_splits
+from datamodules.sources.manifest import SUFFIXES, Manifest
+from datamodules.sources.split_column import own_splits
 from datamodules.sources.text import ENCODING
 from datamodules.storage import Locations, find_files
 from datamodules.table import Table
@@ -38,10 +40,17 @@ class ManifestDataModule(DataModule):
                 self._manifest(split, given).index()
 
     def read(self) -> dict[str, Table]:
-        tables = {split: self._manifest(split, given).read(self.skipped) for split, given in given_splits(self).items()}
-        return (
-            own_splits(tables["train"]) if list(tables) == ["train"] and "split" not in (self.columns or ()) else tables
-        )
+        given = given_splits(self)
+        tables = {split: self._manifest(split, each).read(self.skipped) for split, each in given.items()}
+        if "train" not in tables or (self.columns or {}).get("split", "") is None:
+            return tables
+        own = own_splits(tables["train"])
+        if twice := [split for split in own if given.get(split, self.train) != self.train]:
+            raise DataError(
+                f"The split column of {self.train} has {twice[0]} rows, but {twice[0]}= names other data. "
+                f'Leave {twice[0]}= out, or set columns={{"split": None}} to use all the rows for training.'
+            )
+        return tables | own
 
     def _manifest(self, split: str, given: Locations) -> Manifest:
         root = None if self.root is None else listing.existing_folder(self.root)

@@ -11,6 +11,7 @@ from datamodules.errors import DataError
 from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, is_image_name
 from datamodules.hashing import has_repeats
 from datamodules.skipped import Skipped
+from datamodules.sources.text import well_formed
 from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
 from datamodules.table.columns import Arrow, as_text, is_text
 
@@ -128,7 +129,11 @@ def _texts(value: Any) -> list[str | None]:
     values = [
         each.decode() if isinstance(each, bytes) else each for each in (value if isinstance(value, list) else [value])
     ]
-    return [each if each is None or isinstance(each, str) else json.dumps(each) for each in values] or [None]
+    return [_text(each) for each in values] or [None]
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else well_formed(value) if isinstance(value, str) else json.dumps(value)
 
 
 def _as_json(values: Iterable[Any]) -> pa.Array:

@@ -17,13 +17,13 @@ from PIL import Image
 
 from datamodules import fields, labels
 from datamodules.errors import DataError, OptionError, some
-from datamodules.fields import FIELDS, ID, IMAGE, LABEL, Columns
+from datamodules.fields import FIELDS, ID, IMAGE, LABEL, Columns, is_image_name
 from datamodules.files import absolute
 from datamodules.hashing import digest
 from datamodules.optional import require
 from datamodules.seeding import random_states_kept
 from datamodules.skipped import Skipped
-from datamodules.sources import arrow, listing
+from datamodules.sources import arrow, listing, manifest_paths
 from datamodules.splits import SPLITS
 from datamodules.storage import file_stamp
 from datamodules.table import Column, Items, Numbers, Stream, Table, Values
@@ -49,6 +49,21 @@ def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any
     if isinstance(path, list):
         return dict(zip(SPLITS, path, strict=False))
     return path if isinstance(path, Mapping) else {"train": path}
+
+
+def folder_of(path: Any, options: Mapping[str, Any]) -> Path | None:
+    """Where the dataset's files lie, if on this machine."""
+    given = [absolute(each) for each in (path, options.get("data_dir")) if isinstance(each, str | os.PathLike)]
+    return next(filter(Path.is_dir, given), None)
+
+
+def reject_unread_pictures(folder: Path, skipped: Skipped) -> None:
+    """Without a metadata file, the "imagefolder" builder passes over suffixes that it does not know, such as ".Jpg"."""
+    known = require("datasets.packaged_modules.imagefolder.imagefolder", "imagefolder").ImageFolder.EXTENSIONS
+    suffixes, names = (*known, *map(str.upper, known)), listing.walk(folder)
+    if not any(os.path.basename(name).startswith("metadata.") for name in names):
+        for name in (name for name in names if is_image_name(name) and not name.endswith(suffixes)):
+            skipped.reject(name, f"{folder / name}: `datasets` passes over this suffix; ImageFolderDataModule does not")
 
 
 def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> Any:
@@ -79,7 +94,8 @@ def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> A
     return builder.as_dataset()
 
 
-def read_dataset(dataset: Any, split: str, columns: Columns | None, skipped: Skipped) -> Table:
+def read_dataset(dataset: Any, split: str, columns: Columns | None, folder: Path | None, skipped: Skipped) -> Table:
+    """Relative paths start from the dataset's `folder`, or else from the working directory."""
     # `data` ignores select and shuffle, and no public name has them.
     data, chosen = dataset.data.table, dataset._indices
     shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
@@ -94,7 +110,10 @@ def read_dataset(dataset: Any, split: str, columns: Columns | None, skipped: Ski
     stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
     by_row = dataset.format["type"] == "custom" or not stored
     wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL)}
-    made = {field: arrow.column_of(field, arrays[name], where, os.getcwd()) for field, name in wanted.items()}
+    root = Path.cwd()
+    if folder and stored and is_text(paths := arrays[sources[IMAGE]]):
+        root = manifest_paths.locate(paths, [folder, root], bare=False)[0]
+    made = {field: arrow.column_of(field, arrays[name], where, str(root)) for field, name in wanted.items()}
     names = arrow.row_names(made.get(IMAGE), split, len(data))
     if chosen is not None:
         rows = np.asarray(chosen.column(0), np.int64)

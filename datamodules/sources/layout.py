@@ -5,11 +5,14 @@ import re
 from dataclasses import dataclass
 
 from datamodules.fields import SUFFIX_PATTERN, conventional, is_image_name, plain
+from datamodules.labels.written import NUMBER
 
 Row = list[str]
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _PATH_FIRST = re.compile(rf"(.*?(?:{SUFFIX_PATTERN}))(?:\s+(.*))?", re.IGNORECASE)
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")  # Chinese and Japanese have no spaces
+_WORDS_IN_A_CAPTION = 4
 _FILE_NAME = re.compile(r".*\S([/\\]\S.*|\.[A-Za-z]\w{1,4})")
 
 
@@ -35,7 +38,8 @@ def split_at_spaces(line: str, width: int) -> Row:
     """A path ends at its extension, so it may hold spaces; so may the last cell. With no width, numbers are cells."""
     match = _PATH_FIRST.fullmatch(line.strip())
     if not match or line.lstrip().startswith('"'):
-        return next(csv.reader([" ".join(line.split())], delimiter=" "))
+        cells = next(csv.reader([" ".join(line.split())], delimiter=" "))
+        return [*cells[: width - 1], " ".join(cells[width - 1 :])] if 1 < width < len(cells) else cells
     path, rest = match.groups("")
     if width:
         return [path, *rest.split(maxsplit=max(0, width - 2))]
@@ -82,7 +86,9 @@ def _start(rows: list[Row], wanted: set[str]) -> tuple[int, bool, bool]:
     if headers := [at for at, count in enumerate(known) if count and _filled(rows[at]) >= min(2, width)]:
         return max(headers, key=lambda at: (known[at], _filled(rows[at]) == width, -at)), True, True
     if first is None:
-        return 0, False, False
+        return 0, _heads_numbers(rows), False
+    if first and width > 1 and rows[first - 1] == [str(at) for at in range(width)]:
+        return first, False, True  # what pandas writes above columns that have no names
     # Records above the first that names an image may have a misspelt path, or one without an extension.
     top = first
     while top and _filled(rows[top - 1]) == width:
@@ -92,11 +98,22 @@ def _start(rows: list[Row], wanted: set[str]) -> tuple[int, bool, bool]:
     return start - has_header, has_header, True
 
 
+def _heads_numbers(rows: list[Row]) -> bool:
+    """Whether the first row has a word above a column of numbers."""
+    numeric = ([bool(NUMBER.fullmatch(cell)) for cell in column] for column in zip(*rows, strict=False))
+    return len(rows) > 1 and len(rows[0]) > 1 and any(not top and all(rest) for top, *rest in numeric)
+
+
+def is_wordy(text: str) -> bool:
+    """Whether it has the length of a caption."""
+    return len(_WORD.findall(text)) >= _WORDS_IN_A_CAPTION
+
+
 def _is_record(row: Row, known: Row, below: list[Row]) -> bool:
-    for at, (cell, other) in enumerate(zip(row, known, strict=False)):
+    def is_a_value(at: int, cell: str, other: str) -> bool:
         if is_image_name(other):
-            if cell.isdecimal() or _FILE_NAME.fullmatch(cell):
-                return True
-        elif cell and (cell.isdecimal() or any(each[at : at + 1] == [cell] for each in below)):
-            return True
-    return False
+            return cell.isdecimal() or bool(_FILE_NAME.fullmatch(cell))
+        repeats = bool(cell) and any(each[at : at + 1] == [cell] for each in below)
+        return repeats or bool(NUMBER.fullmatch(cell)) or (is_wordy(cell) and is_wordy(other))
+
+    return any(map(is_a_value, range(len(row)), row, known))

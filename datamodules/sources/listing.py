@@ -9,14 +9,15 @@ from pathlib import Path
 import pyarrow as pa
 
 from datamodules.errors import DataError, some
-from datamodules.fields import composed, is_image_name, split_named
+from datamodules.fields import composed, is_image_name, plain, split_named
 from datamodules.files import PathLike, absolute
 from datamodules.table import Files, Values, unique_ids
 
 log = logging.getLogger(__name__)
 
 _LITTER = frozenset(
-    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini".split("|")
+    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
+    "folder.ico|favicon.ico".split("|")
 )
 _NOT_PICTURES = (
     ".txt",
@@ -31,10 +32,12 @@ _NOT_PICTURES = (
     ".xmp",
     ":zone.identifier",
 )
+# Pillow reads some of these. The others count too, so that loading reports them.
+_RARE_PICTURES = tuple(".tga .ico .pcx .dds .qoi .j2k .jpx .dib .sgi .dcm .dicom .exr .svg".split())
 # Camera raw files are TIFFs inside, which Pillow would read as their thumbnails.
 _RAW = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2")
 _SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|8BPS|....ftyp(avi|hei|mif|crx)", re.DOTALL
+    rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*|8BPS|....ftyp(avi|hei|mif|crx)", re.DOTALL
 )
 
 
@@ -74,7 +77,7 @@ def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
 
 def is_picture(root: Path, name: str) -> bool:
     """By the name where that tells, and else by the first bytes."""
-    if is_image_name(name):
+    if is_image_name(name) or name.lower().endswith(_RARE_PICTURES):
         return True
     if name.lower().endswith(_NOT_PICTURES) or not (root / name).is_file():
         return False
@@ -88,7 +91,11 @@ def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, 
     """The folders named after splits, unless they are classes, as "train" is among vehicles."""
     folders = subfolders(root)
     named = [(split, folder) for folder in folders if (split := split_named(folder.name))]
+    if all(split != "train" for split, _ in named):
+        named = list(dict.fromkeys(named + _named_alike(folders, looks_split)))
     names = {split for split, folder in named if looks_split(folder)}
+    if not names and len(dict(named)) < len(named) and "train" not in dict(named):
+        return {}  # classes such as "positive_test" and "negative_test"
     if len(named) < len(folders) and not ("train" in names and len(names) > 1):
         rest_look_alike = all(looks_split(folder) for folder in folders if not split_named(folder.name))
         if not names or (rest_look_alike and 2 * len(named) < len(folders)):
@@ -98,6 +105,17 @@ def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, 
         if splits.setdefault(split, folder) != folder:
             raise DataError(f"{splits[split]} and {folder} are both the {split} split. Merge them, or move one away.")
     return splits
+
+
+def _named_alike(folders: Sequence[Path], looks_split: Callable[[Path], bool]) -> list[tuple[str, Path]]:
+    """Folders whose names differ only in the split, as "train_imgs" and "val_imgs" do."""
+    groups: dict[tuple[str, ...], list[tuple[str, Path]]] = {}
+    for folder in folders:
+        first, *rest = re.findall(r"[a-z]+|[^a-z_]+", plain(folder.name)) or [""]
+        if split := split_named(first):
+            groups.setdefault(tuple(rest), []).append((split, folder))
+    alike = (group for group in groups.values() if len(group) > 1 and "train" in dict(group))
+    return next((group for group in alike if looks_split(dict(group)["train"])), [])
 
 
 def files(root: Path, names: Sequence[str]) -> Files:

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,6 +19,7 @@ from datamodules.sources import arrow, manifest_paths
 from datamodules.sources.delimited import read_delimited
 from datamodules.sources.index import indexed
 from datamodules.sources.json_records import read_json
+from datamodules.sources.layout import is_wordy
 from datamodules.sources.parquet import is_parquet, read_parquet
 from datamodules.sources.text import ENCODING, Chunk, read_text
 from datamodules.storage import File, RemoteFile
@@ -30,7 +30,7 @@ SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json")
 
 _LINE = "line of the manifest"
 _SMALL = 4 << 20  # bytes; a smaller manifest is read anew each time
-_WORDS_IN_A_CAPTION = 4
+_CELLS_TO_LOOK_AT = 2000  # enough for class names to repeat
 _WHOLE, _DECIMAL = r"^\s*-?(0|[1-9]\d{0,17})\s*$", r"^\s*-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d+)?\s*$"
 
 
@@ -78,16 +78,17 @@ class Manifest:
             if name in remote:
                 columns |= {field: remote[name]} if field in IMAGE_FIELDS else {}
             elif field in IMAGE_FIELDS and not _is_embedded(values[name]):
-                spans = zip(self.files, accumulate([0, *sizes]), sizes, strict=False)
-                parts = [self._paths(values[name].slice(start, size), file) for file, start, size in spans]
-                paths = pa.chunked_array([chunk for part in parts for chunk in part.chunks], pa.string())
-                columns[field] = self._files(paths, None, bare=not manifest_paths.have_suffixes(paths))
+                paths = [
+                    self._paths(part, file) for file, part in zip(self.files, _cut(values[name], sizes), strict=True)
+                ]
+                columns[field] = self._files(paths, None, bare=not all(map(manifest_paths.have_suffixes, paths)))
             else:
                 columns[field] = arrow.column_of(field, values[name], self._title, str(self._root))
         return columns, class_names.get(sources.get(LABEL, ""))
 
     def _from_text(self) -> dict[str, Column]:
-        parts = [part for file in self.files for part in self._parts(file)]
+        by_file = [list(self._parts(file)) for file in self.files]
+        parts, sizes = list(chain(*by_file)), [sum(map(len, each)) for each in by_file]
         if not parts:
             raise DataError(f"{self._title} lists no images.")
         notes = {note for part in parts for note in part.schema.metadata or ()}
@@ -96,7 +97,7 @@ class Manifest:
         columns: dict[str, Column] = {}
         for name in (name for name in table.column_names if name != _LINE):
             if name in IMAGE_FIELDS:
-                columns[name] = self._files(table[name], lines, bare=name.encode() in notes)
+                columns[name] = self._files(_cut(table[name], sizes), lines, bare=name.encode() in notes)
             else:
                 untyped = b"untyped" in notes and name not in (ID, LABEL, TEXT)
                 columns[name] = arrow.column_of(name, _typed(table[name]) if untyped else table[name], self._title, "")
@@ -108,7 +109,7 @@ class Manifest:
         read = partial(self._tables, file)
         if os.path.getsize(file.title) < _SMALL:
             return read()
-        return indexed(file, (self._root, self.root, self.columns, self.split, self.encoding), read)
+        return indexed(file, (self.root, self.columns, self.split, self.encoding), read)
 
     def _tables(self, file: File) -> Iterator[pa.Table]:
         """The records under their fields' names. Notes say which fields have paths without an extension."""
@@ -157,12 +158,25 @@ class Manifest:
             guesses[TEXT if _are_captions(chunk.columns[unmapped[0]]) else LABEL] = unmapped[0]
         return self._assign(arrays, str(path), guesses)
 
-    def _files(self, paths: Arrow, lines: Arrow | None, bare: bool) -> Files:
-        files = Files(str(self._root), paths, self._title, lines)
-        return manifest_paths.located(files, None if self.root else Path(self.files[0].title), bare)
+    def _files(self, paths: Sequence[Arrow], lines: Arrow | None, bare: bool) -> Files:
+        """From the paths in each of the files."""
+        root, parts = self._root, []
+        for file, written in zip(self.files, paths, strict=True):
+            manifest = Path(file.title)
+            candidates = [self.root] if self.root else manifest_paths.usual_folders(manifest)
+            start, found = manifest_paths.locate(written, candidates, bare)
+            root = start if len(self.files) == 1 and candidates[0] == root else root
+            parts.append(manifest_paths.rebased(found, start, root))
+        joined = parts[0] if len(parts) == 1 else pa.chunked_array([chunk for part in parts for chunk in part.chunks])
+        files = Files(str(root), joined, self._title, lines)
+        return manifest_paths.with_suffixes(files) if bare else files
 
     def _paths(self, written: Arrow, file: File) -> Arrow:
-        return manifest_paths.tidy(written, self.root or Path(file.title).parent, self._root, file.title)
+        return manifest_paths.tidy(written, self.root or Path(file.title).parent, file.title)
+
+
+def _cut(array: Arrow, sizes: Sequence[int]) -> list[Arrow]:
+    return [array.slice(start, size) for start, size in zip(accumulate([0, *sizes]), sizes, strict=False)]
 
 
 def _is_embedded(array: Arrow) -> bool:
@@ -170,8 +184,8 @@ def _is_embedded(array: Arrow) -> bool:
 
 
 def _are_captions(values: list[object]) -> bool:
-    texts = [each for value in values[:100] for each in (value if isinstance(value, list) else [value])]
-    wordy = [text for text in texts if isinstance(text, str) and len(text.split()) >= _WORDS_IN_A_CAPTION]
+    texts = [each for value in values[:_CELLS_TO_LOOK_AT] for each in (value if isinstance(value, list) else [value])]
+    wordy = [text for text in texts if isinstance(text, str) and is_wordy(text)]
     return 2 * len(set(wordy)) > len(texts)
 
 
@@ -183,19 +197,3 @@ def _typed(cells: Arrow) -> Arrow:
         ):
             return pc.utf8_trim_whitespace(cells).cast(kind)
     return cells
-
-
-def own_splits(table: Table) -> dict[str, Table]:
-    """The rows of each split, if a column named "split" says which is which."""
-    name = next((name for name in table.columns if fields.plain(name) == "split"), None)
-    if name is None or not isinstance(column := table.columns[name], Values) or not is_text(column.array):
-        return {"train": table}
-    written = pc.unique(column.array)
-    splits = np.array([fields.split_named(each or "") or "" for each in written.to_pylist()])
-    if not all(splits):
-        raise DataError(
-            f"The column {name!r} has {some(written.to_pylist())}, which are not all names of splits. "
-            'Correct them, or set columns={"split": None} to use all the rows for training.'
-        )
-    codes = table.selected(np.asarray(pc.index_in(column.array, written)))
-    return {split: table.select(np.flatnonzero((splits == split)[codes])) for split in dict.fromkeys(splits.tolist())}

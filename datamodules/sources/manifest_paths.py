@@ -1,6 +1,7 @@
 """The paths in a manifest, as people write them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,11 @@ from datamodules.sources import listing
 from datamodules.table import Files
 from datamodules.table.columns import Arrow
 
+_PATHS_TO_TRY = 20  # a few files may be missing
 
-def tidy(paths: Arrow, start: Path, root: Path, where: str) -> Arrow:
-    """Paths from `start` as paths from `root`, with "/", so that ids are the same on every machine. Blanks are null."""
+
+def tidy(paths: Arrow, start: Path, where: str) -> Arrow:
+    """Paths from `start`, with "/", so that ids are the same on every machine. Blanks are null."""
     if pa.types.is_nested(paths.type) or isinstance(paths.type, pa.BaseExtensionType):
         raise DataError(f"{where}: an image is given by one path, not by {paths[0].as_py()!r}.")
     paths = pc.replace_substring(pc.utf8_trim_whitespace(paths.cast(pa.string())), "\\", "/")
@@ -25,7 +28,11 @@ def tidy(paths: Arrow, start: Path, root: Path, where: str) -> Arrow:
     for prefix in (f"{start}/", "./"):
         if pc.any(starts := pc.starts_with(paths, prefix)).as_py():
             paths = pc.if_else(starts, pc.utf8_slice_codeunits(paths, len(prefix)), paths)
-    paths = pc.if_else(pc.equal(paths, ""), None, paths)
+    return pc.if_else(pc.equal(paths, ""), None, paths)
+
+
+def rebased(paths: Arrow, start: Path, root: Path) -> Arrow:
+    """Paths from `start` as paths from `root`."""
     if start == root:
         return paths
     return pc.if_else(
@@ -37,27 +44,29 @@ def have_suffixes(paths: Arrow) -> bool:
     return bool(pc.all(pc.match_substring_regex(paths, f"(?i)({SUFFIX_PATTERN})$")).as_py())
 
 
-def located(files: Files, manifest: Path | None, bare: bool) -> Files:
-    """The files where they really are. Names may be `bare` of their extension; without a root, a folder is sought."""
-    root = Path(files.root)
-    roots = [root]
-    if manifest:
-        # COCO has annotations/captions_val2017.json and val2017/; competitions have train.csv and train/.
-        name = manifest.stem.rpartition("_")[2]
-        roots += [
-            *(each / name for each in (root, root.parent, root / "images", root.parent / "images")),
-            root / "images",
-        ]
-    first = files.paths[:1]
-    for each in roots if len(first) else ():
-        trial = replace(files, root=str(each), paths=first)
-        if os.path.isfile((_with_suffixes(trial) if bare else trial).path(0)):
-            files = replace(files, root=str(each))
-            break
-    return _with_suffixes(files) if bare else files
+def usual_folders(manifest: Path) -> list[Path]:
+    """COCO has annotations/captions_val2017.json and val2017/; competitions have train.csv and train/."""
+    own, name = manifest.parent, manifest.stem.rpartition("_")[2]
+    return [own, *(each / name for each in (own, own.parent, own / "images", own.parent / "images")), own / "images"]
 
 
-def _with_suffixes(files: Files) -> Files:
+def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arrow]:
+    """The first of the folders that has most of the files, and the paths from it. They may be `bare` of extensions."""
+    first = paths[:_PATHS_TO_TRY]
+
+    def count(folder: Path, tried: Arrow) -> int:
+        files = with_suffixes(Files(str(folder), tried)) if bare else Files(str(folder), tried)
+        return sum(os.path.isfile(files.path(row)) for row in range(len(files)))
+
+    if pc.all(pc.starts_with(first, "/")).as_py() and not count(folders[0], first):
+        # Some lists start each path with "/", and mean the root.
+        relative = pc.utf8_ltrim(first, "/")
+        if any(count(folder, relative) for folder in folders):
+            first, paths = relative, pc.utf8_ltrim(paths, "/")
+    return max(folders, key=lambda folder: count(folder, first)) if folders[1:] else folders[0], paths
+
+
+def with_suffixes(files: Files) -> Files:
     """Give each name that lacks its extension that of the one image with this stem."""
 
     @cache

@@ -58,7 +58,9 @@ def read_pairs(
 def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, tuple[Path, dict[str, Path]]]:
     """Each split's folder for each field. Splits may be above those, as in `train/images`, or within them."""
     found = _find_folders(root, folders)
-    if _has_captions(root) and found.keys() <= {IMAGE} and IMAGE not in (folders or {}):
+    # "images" may be just one of the folders of captioned pictures.
+    others = [each for each in listing.subfolders(root) if found and each not in found.values()]
+    if found.keys() <= {IMAGE} and IMAGE not in (folders or {}) and any(map(_has_captions, (root, *others))):
         found = {IMAGE: root}
     elif IMAGE not in found and (outer := listing.split_folders(root, lambda folder: True)):
         listing.mention_the_rest(root, outer.values())

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.fields import (
+    CONDITIONING,
     IMAGE,
     IMAGE_FIELDS,
     LABEL,
@@ -29,6 +30,7 @@ from datamodules.storage import File
 KEY, PROBLEM = "key of the sample", "problem with the sample"
 SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64()})
 
+_PAIR = {"source": CONDITIONING, "target": IMAGE}
 _DOCUMENTS = ("readme", "license", "licence", "changelog", "metadata", "meta", "classes", "stats", "sizes")
 
 
@@ -76,7 +78,9 @@ def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[
         is_shared = word[1:2].isalpha() and (key in stems or spread[word + last] >= len(short_keys) > 1)
         if is_image_name(word):  # as in "7.jpg.txt"
             result.append((key, last[1:].lower()))
-        elif word and (double in mapped or word[1:].lower() in mapped or conventional(word[1:]) or is_shared):
+        elif word and (
+            double in mapped or word[1:].lower() in (*mapped, *_PAIR) or conventional(word[1:]) or is_shared
+        ):
             result.append((key, double))
         else:
             result.append((stem, last[1:].lower()))
@@ -85,6 +89,9 @@ def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[
 
 def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: Columns) -> dict[str, str]:
     """An image field may have several suffixes, one to a sample; a label or text has the one that suits it best."""
+    pair = {word: _PAIR[word] for each in suffixes if is_image_name(each) and (word := each.partition(".")[0]) in _PAIR}
+    if len(pair) == 2 and not columns.keys() & pair.values():
+        mapped = {**pair, **mapped}
     fields = {}
     for suffix in suffixes:
         word = suffix.partition(".")[0]

@@ -63,4 +63,9 @@ def prompt_text(content: str, where: str) -> str:
     texts = [each for key, each in value.items() if conventional(key) == TEXT] if isinstance(value, dict) else [value]
     if not texts or not isinstance(texts[0], str):
         raise DataError(f'{where} is JSON without a "text" string.')
-    return texts[0]
+    return well_formed(texts[0])
+
+
+def well_formed(text: str) -> str:
+    """JSON can hold half of an emoji, which is no character; it becomes the replacement sign."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -116,6 +116,12 @@ def palette_mask():
     return mask
 
 
+def white_first(drawn):
+    mask = Image.fromarray((~drawn).astype(np.uint8), "P")
+    mask.putpalette([255, 255, 255, 0, 0, 0])
+    return mask
+
+
 @pytest.mark.parametrize(
     ("mask", "values", "expected"),
     [
@@ -127,6 +133,9 @@ def palette_mask():
         (Image.fromarray(IDS), {1: -100, 2: 0, 3: 0, 4: 0, 5: 0}, np.where(IDS == 1, -100, 0)),
         (Image.merge("LA", [Image.new("L", (80, 64)), Image.fromarray(IDS * 50)]), {0: 0, 255: 1}, IDS > 2),
         (Image.fromarray((IDS > 2).astype(np.uint8) * 255), {0: 0, 255: 1}, IDS > 2),
+        (white_first(IDS > 2), {0: 0, 255: 1}, IDS > 2),
+        (white_first(IDS > 0), {0: 0, 255: 1}, IDS > 0),
+        (Image.new("RGBA", (80, 64), (255, 255, 255, 0)), {0: 0, 255: 1}, IDS * 0),
         (palette_mask().convert("RGB"), [(id * 50, 255 - id * 50, 9) for id in range(6)], IDS),
         (palette_mask(), {f"{id * 50},{255 - id * 50},9": id % 2 for id in range(6)}, IDS % 2),
     ],
@@ -142,12 +151,20 @@ def test_masks_give_class_ids(tmp_path, mask, values, expected):
     [
         (Image.fromarray((IDS > 2).astype(np.uint8) * 255), None, "mask_values={0: 0, 255: 1}"),
         (palette_mask().convert("RGB"), None, "in colour"),
+        (Image.fromarray(IDS % 2), {0: 0, 255: 1}, "1 is in the mask but not in mask_values"),
         (Image.fromarray(IDS), {1: 0, 2: 1}, "is in the mask but not in mask_values"),
     ],
 )
 def test_masks_that_would_mislead_are_refused(tmp_path, mask, values, message):
     with pytest.raises(DataError, match=message):
         rows(triples(tmp_path, mask=mask, mask_values=values).train_dataloader())
+
+
+def test_black_and_white_masks_are_noticed_when_most_are_empty(tmp_path):
+    module = triples(tmp_path, mask=Image.fromarray(IDS * 0), count=100)
+    write(tmp_path, {"masks/41.png": encode(Image.fromarray((IDS > 2).astype(np.uint8) * 255))})
+    with pytest.raises(DataError, match="black and white"):
+        module.train_dataloader()
 
 
 def test_prompt_dropout_is_for_training_and_comes_before_tokenizing(tmp_path):

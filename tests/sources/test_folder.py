@@ -9,7 +9,7 @@ from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 from datamodules import DataError, ImageFolderDataModule, OptionError
-from tests.data import TO_FLOAT, class_folders, column, folder, ids, jpeg, png, write
+from tests.data import TO_FLOAT, class_folders, column, encode, folder, ids, jpeg, photo, png, write
 
 JPG = jpeg(0)
 
@@ -70,7 +70,13 @@ def test_an_empty_class_keeps_its_index_and_digits_sort_by_value(tmp_path, caplo
 
 @pytest.mark.parametrize(
     "names",
-    [("Train", "valid", "TEST"), ("training_set", "Validation", "test_set"), ("cars_train", "val", "cars_test")],
+    [
+        ("Train", "valid", "TEST"),
+        ("training_set", "Validation", "test_set"),
+        ("cars_train", "val", "cars_test"),
+        ("Train_Alphabet", "Val_Alphabet", "Test_Alphabet"),
+        ("train1", "valid", "test1"),
+    ],
 )
 def test_split_folders_in_any_spelling(tmp_path, names):
     module = files(tmp_path, f"{names[0]}/a/1.jpg", f"{names[0]}/b/1.jpg", f"{names[1]}/b/2.jpg", f"{names[2]}/a/3.jpg")
@@ -79,6 +85,18 @@ def test_split_folders_in_any_spelling(tmp_path, names):
 
 def test_a_class_named_train_is_no_split(tmp_path):
     assert column(files(tmp_path, "bus/1.jpg", "car/1.jpg", "train/1.jpg", "train/old/1.jpg"), "label") == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("classes", [["negative_test", "positive_test"], ["test_ticket", "train_ticket"]])
+def test_classes_with_a_splits_word_in_them(tmp_path, classes):
+    assert files(tmp_path, *(f"{name}/1.jpg" for name in classes)).dataset("train").classes == classes
+
+
+def test_rare_formats_are_read_or_reported(tmp_path):
+    read = {"a/1.tga": encode(photo(0), "TGA"), "a/bitmap": encode(photo(0), "BMP"), "c/1.pcx": encode(photo(0), "PCX")}
+    module = folder(write(tmp_path, {**read, "b/1.dcm": bytes(128) + b"DICM", "folder.ico": "x"}), on_error="skip")
+    assert (ids(module.predict_dataloader()), list(module.skipped)) == (list(read), ["b/1.dcm"])
+    assert module.classes == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("name", ["test/1.jpg", "test/unknown/1.jpg"])

@@ -103,6 +103,17 @@ def test_class_folders(tmp_path):
     assert (column(module, "label"), module.classes) == ([0, 0, 1, 1, 2, 2], ["a", "b", "c"])
 
 
+def test_a_picture_that_the_library_passes_over_is_reported(tmp_path):
+    root = write(class_folders(tmp_path / "folder", 6), {"a/odd.Jpg": png(0)})
+    with pytest.raises(DataError, match=r"odd\.Jpg.*passes over"):
+        read(root).setup()
+
+
+def test_paths_start_from_the_datasets_folder(tmp_path):
+    write(tmp_path / "set", {"train.jsonl": '{"image": "0.pic", "text": "x"}\n', "0.pic": png(0)})
+    assert (hwc(read("set").first_batch()["image"][0]) == photo(0)).all()
+
+
 def test_a_stream_shuffles_and_resumes_exactly(dataset):
     def streamed():
         return HuggingFaceDataModule(dataset.to_iterable_dataset(3), image_size=8, batch_size=3, shuffle_buffer=4)

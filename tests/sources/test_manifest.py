@@ -48,6 +48,8 @@ SPELLINGS = {
     "Windows paths": lines("./{},{}\n").replace("/", "\\"),
     "no extension": lines("{},{}\n", "id,label\n").replace(".png", ""),
     "pandas CSV": FRAME.to_csv(),
+    "pandas CSV of unnamed columns": pandas.DataFrame(FRAME.to_numpy()).to_csv(index=False),
+    "a slash for the root": lines("/{},{}\n"),
     "pandas JSON": FRAME.to_json(),
     "pandas split": FRAME.to_json(orient="split"),
     "pandas index": FRAME.to_json(orient="index", indent=1),
@@ -133,6 +135,15 @@ def test_raw_tsv_keeps_its_quotes_and_csv_numbers_are_numbers():
         (["1", "0", "1"], {"classes": ["no", "yes"]}, [1, 0, 1], ["no", "yes"]),
         (["a b", "b", ""], {"label_type": "multilabel"}, [[1, 1], [0, 1], [0, 0]], ["a", "b"]),
         (["\"['a', 'b']\"", "['b']", "[]"], {}, [[1, 1], [0, 1], [0, 0]], ["a", "b"]),
+        (["[unknown]", "cat", "cat"], {}, [0, 1, 1], ["[unknown]", "cat"]),
+        (['"(0, 2)"', '"(4, 6)"', '"(0, 2)"'], {"label_type": "class"}, [0, 1, 0], ["(0, 2)", "(4, 6)"]),
+        (['"(0, 2)"'] * 3, {"classes": ["(4, 6)", "(0, 2)"]}, [1, 1, 1], ["(4, 6)", "(0, 2)"]),
+        (
+            ["a b", "c", "c"],
+            {"label_type": "multilabel", "classes": ["a b", "c"]},
+            [[1, 0], [0, 1], [0, 1]],
+            ["a b", "c"],
+        ),
         (['"[1, 0]"', '"[0, 1]"', '"[1, 1]"'], {}, [[1, 0], [0, 1], [1, 1]], ["0", "1"]),
         (['"[0.5, 1]"', '"[2, 3]"', '"[4, 5]"'], {}, [[0.5, 1], [2, 3], [4, 5]], None),
     ],
@@ -163,6 +174,9 @@ def test_kinds_of_label(cells, options, labels, classes):
         ("image;label\nimg/a.png;1,5\n", "decimal number or a list"),
         ("image,label\nimg/a.png,1.5\nimg/a.png,big\n", "mix numbers"),
         ("image,label\nimg/a.png,-1\nimg/a.png,1\n", "cannot be a class index"),
+        ('image,label\nimg/a.png,"(25, 32)"\n', "a class's name, two classes or two numbers"),
+        ('text,image\n"Hello,img/a.png\na pipe of 5",img/a.png\n', "line 2: a quotation mark opens"),
+        ("id_code,diagnosis\na,2\nb,0\n", "no column that is plainly the image, among 'id_code'"),
         ("img/a.png,x,y\n", "3 columns and no header"),
         ("img/a.png 0 1 0\n", "4 columns and no header"),
         ("left,right\nimg/a.png,img/a.png\n", "no column that is plainly the image"),
@@ -259,6 +273,7 @@ def test_a_stray_quote_swallows_no_records():
 
 def test_odd_first_records_are_not_taken_for_a_header():
     assert column(read("img/a,x\nimg/b c,y\nimg/ü.png,x\n"), "id") == PATHS
+    assert column(read("a,0.5\na.png,1.5\n", root="img"), "label") == [0.5, 1.5]
     with pytest.raises(DataError, match=r"a copy\.jgp.*line 1"):
         rows(read("a copy.jgp,y\nimg/a.png,x\n").train_dataloader())
 
@@ -271,6 +286,37 @@ def test_a_split_column_is_honoured():
     module = read("image,label,Split\nimg/a.png,x,train\nimg/b c.png,,TEST\nimg/ü.png,x,valid\n", val_split=None)
     assert [column(module, "id", split) for split in ("train", "test", "val")] == [[path] for path in PATHS]
     assert len(column(module.with_options(columns={"split": None, "label": None}), "id")) == 3
+
+
+def test_a_split_column_under_other_options():
+    frame = FRAME.assign(part=["train", "test", "val"])
+    named = frame.rename(columns={"part": "split"}).assign(label="x")
+    for module in (
+        read(named.to_csv(), predict="list.csv", val_split=None),
+        read(named.to_csv(), val="list.csv", test="list.csv", val_split=None),
+        read(frame.assign(label="x").to_csv(), "part.csv", columns={"split": "part"}, val_split=None),
+        read(named.astype({"split": "category"}).to_parquet(), "list.parquet", val_split=None),
+    ):
+        assert [column(module, "id", split) for split in ("train", "test", "val")] == [[path] for path in PATHS]
+    with pytest.raises(DataError, match="has val rows, but val= names other data"):
+        read(named.to_csv(), val="part.csv").setup()
+
+
+def test_each_of_several_manifests_finds_its_images_though_some_are_gone(tmp_path):
+    write(tmp_path, {"train/1.png": png(1), "val/1.png": png(2), "train.csv": "0.png\n1.png\n", "val.csv": "1.png\n"})
+    seen = rows(ManifestDataModule(["train.csv", "val.csv"], **PLAIN, on_error="skip").predict_dataloader())
+    assert [row["id"] for row in seen] == ["train/1.png", "val/1.png"]
+    assert all((hwc(row["image"]) == photo(n)).all() for n, row in enumerate(seen, 1))
+
+
+def test_names_and_captions_without_a_header():
+    assert read("".join(f"img/a.png,Acura RL Sedan {n % 196}\n" for n in range(600))).num_classes == 196
+    assert read("img/a Boeing 707\nimg/a A300\n").dataset("train").classes == ["A300", "Boeing 707"]
+    assert column(read("img/a.png\t一只狗在公园里奔跑玩耍\n"), "text") == ["一只狗在公园里奔跑玩耍"]
+
+
+def test_half_an_emoji():
+    assert column(read('{"image": "img/a.png", "text": "x\\ud83d"}'), "text") == ["x\ufffd"]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -88,3 +88,10 @@ def test_a_stray_folder_neither_hides_samples_nor_merges_splits(tmp_path, caplog
     names = " ".join(f"images/{split}/1.jpg masks/{split}/1.png" for split in ("train", "val", "holdout"))
     assert column(read(tmp_path / "b", names), "id") == ["images/train/1.jpg"]
     assert "'holdout' is in no split" in caplog.text
+
+
+def test_a_folder_named_images_among_other_captioned_folders(tmp_path):
+    assert column(read(tmp_path, "car/1.jpg car/1.txt images/1.jpg images/1.txt"), "id") == [
+        "car/1.jpg",
+        "images/1.jpg",
+    ]

@@ -150,3 +150,9 @@ def test_other_names_for_texts_and_labels(tmp_path):
     ]
     with pytest.raises(DataError, match="typo"):
         read(shard, columns={"label": "json.typo"}).setup()
+
+
+def test_source_and_target_are_controlnets_pair(tmp_path):
+    (row,) = rows(read(tar(tmp_path / "a.tar", {"0.source.png": png(1), "0.target.png": png(2)})).train_dataloader())
+    assert (hwc(row["image"]) == photo(2)).all()
+    assert "conditioning_image" in row
