@@ -5,6 +5,7 @@ import glob
 import mmap
 import os
 import socket
+import sys
 import tempfile
 import time
 import weakref
@@ -55,6 +56,11 @@ class MappedFile:
     def path(self) -> str:
         """Where other processes can open the file, on Linux."""
         return f"/proc/{os.getpid()}/fd/{self.descriptor}"
+
+    @property
+    def lock_path(self) -> str:
+        """A name under which all who have the file can lock it."""
+        return self.path if sys.platform == "linux" else f"{tempfile.gettempdir()}/datamodules-{os.geteuid()}.lock"
 
     @property
     def size(self) -> int:

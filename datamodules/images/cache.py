@@ -41,10 +41,12 @@ class PixelCache:
         self._checked = 0.0
         self._memos: dict[str, MappedFile] = {}
         if folder is None:
-            self.store = Store(self._anonymous("pixels"), slots, partial(_make_room_in_memory, limit))
+            file = self._anonymous("pixels")
+            self.store = Store(file, slots, partial(_make_room_in_memory, limit))
         else:
             file = cache_folder.open_file(folder, name, contents)
-            self.store = Store(file, slots, partial(cache_folder.make_room, folder, limit, _GROWTH))
+            make_room = partial(cache_folder.make_room, folder, limit, _GROWTH)
+            self.store = Store(file, slots, make_room, cache_folder.lock_path(folder, name))
 
     def memo(self, name: str, rows: int) -> MappedFile:
         """For each row of a column, the offset of its record once this run has found it."""

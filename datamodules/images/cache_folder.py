@@ -50,6 +50,11 @@ def open_file(folder: Path, name: str, contents: str) -> MappedFile:
     return file
 
 
+def lock_path(folder: Path, name: str) -> str:
+    """What writers lock, since the lock on the pixels themselves says that they are in use."""
+    return str(folder / f"{name}{_NOTE}")
+
+
 def make_room(folder: Path, limit: int | None, growth: int, file: MappedFile, size: int) -> bool:
     """Grow the file, deleting idle caches as needed. With no limit, the folder may take a quarter of the free disk."""
     with _locked(folder):

@@ -9,7 +9,6 @@ has one writer at a time, cannot be used across a fork, and cannot give memory b
 import fcntl
 import os
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -33,23 +32,17 @@ _LAYOUT_WORDS = 3 + np.arange(LAYOUT_WIDTH)
 _PROBES = 32
 _ALIGNMENT = 32
 
-# POSIX locks exclude other processes but not other threads.
-_writers = threading.Lock()
-
-
-def _new_lock() -> None:
-    global _writers
-    _writers = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
-
 
 class Store:
-    """`make_room(file, size)` grows the file to at least `size` and says whether it did."""
+    """`make_room(file, size)` grows the file to at least `size` and says whether it did.
 
-    def __init__(self, file: MappedFile, slots: int, make_room: Callable[[MappedFile, int], bool]) -> None:
-        self.file, self._slots, self._make_room = file, slots, make_room
+    Writers take turns by locking the file, or else `lock_path`.
+    """
+
+    def __init__(
+        self, file: MappedFile, slots: int, make_room: Callable[[MappedFile, int], bool], lock_path: str | None = None
+    ) -> None:
+        self.file, self._slots, self._make_room, self._lock_path = file, slots, make_room, lock_path
 
     @property
     def floor(self) -> int:
@@ -85,9 +78,9 @@ class Store:
         layout = picture.layout(offset + _HEAD.size)
         self.file.write(offset + _HEAD.size, picture.pixels)
         self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if verify else 0, *layout))
-        # Two writers may pick the same slot; the loser's record is then stored again some other day.
-        if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
-            self.file.write(free, _WORD.pack(offset))
+        with self._locked():
+            if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
+                self.file.write(free, _WORD.pack(offset))
         return offset
 
     def locate(self, offsets: Indices) -> tuple[Bytes, Indices, npt.NDArray[np.bool_]]:
@@ -128,12 +121,14 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with _writers:
-            fcntl.lockf(self.file.descriptor, fcntl.LOCK_EX, 1)
-            try:
-                yield
-            finally:
-                fcntl.lockf(self.file.descriptor, fcntl.LOCK_UN, 1)
+        """A descriptor of its own excludes threads and forks alike; lockf's lock would end with any unmapping."""
+        descriptor = os.open(self._lock_path or self.file.lock_path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may have copied the descriptor meanwhile
+            os.close(descriptor)
 
 
 def _checksum(layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:

@@ -1,6 +1,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -153,6 +155,39 @@ def test_it_gives_memory_back_when_the_job_needs_it(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_SECONDS_BETWEEN_CHECKS", 0)
     assert [pixels(loader), pixels(loader)] == expected[1:]
     assert os.fstat(module._cache().store.file.descriptor).st_blocks < held / 3
+
+
+def test_remapping_does_not_let_another_writer_in():
+    store = cache.PixelCache(None, None, "test", 10, None).store
+    store.file.grow(4096)
+    store.file.view(4096)
+    with ThreadPoolExecutor(1) as pool, store._locked():
+        store.file.grow(8192)
+        pool.submit(store.file.view, 8192).result()
+        rival = f"import fcntl; fcntl.flock(open({store.file.path!r}), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        assert b"BlockingIOError" in subprocess.run([sys.executable, "-c", rival], capture_output=True).stderr
+
+
+def _filled_and_read_back(count):
+    dist.init_process_group("gloo")
+    shared = cache.PixelCache(300 << 20, None, "test", 20_000, os.environ["MASTER_PORT"])
+    dist.barrier()
+
+    def put(number):
+        level = 1 + number % 4 + 4 * dist.get_rank()
+        picture = Picture.of(np.full((96, 96, 3), level, np.uint8))
+        offset = shared.put(shared.key(b"%d" % level, b"%d" % number), picture)
+        shared.store.picture(offset)  # which maps the grown file again
+        return offset, level
+
+    with ThreadPoolExecutor(4) as pool:
+        placed = list(pool.map(put, range(count)))
+    dist.barrier()
+    return sum((shared.store.picture(offset).pixels == level).all() for offset, level in placed)
+
+
+def test_ranks_that_write_and_read_at_once_keep_their_records_whole():
+    assert on_ranks(2, _filled_and_read_back, 3000) == [3000, 3000]
 
 
 def test_records_from_many_threads_stay_whole():
