@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,8 @@ from datamodules.machine import usable_cores
 from datamodules.options import Options, cache_limit
 from datamodules.skipped import Skipped
 
-_shared_caches = itertools.count()  # ranks open theirs in the same order, which tells one module's from another's
+# The ranks of a launch open theirs in the same order, which tells one module's from another's.
+_shared_caches: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,9 @@ class Job:
 
     @property
     def pinned(self) -> Pinned | None:
+        # Starting CUDA for a look at a batch would keep a notebook from forking its ranks afterwards.
+        if self.options.pin_memory == "auto" and not self.trainer and not torch.cuda.is_initialized():
+            return None
         return Pinned(self.device) if self.options.pin_memory and self.device.type == "cuda" else None
 
     def cache(self, contents: str, images: int) -> PixelCache | None:
@@ -112,8 +117,8 @@ class Job:
         if limit == 0 or not images:
             return None
         if self._cache is None or self._cache[0] != (contents, shared):
-            launch = [os.environ.get(name, os.getpgrp()) for name in ("MASTER_ADDR", "MASTER_PORT")]
-            job = f"{launch} {next(_shared_caches)}" if shared else None
+            launch = str([os.environ.get(name, os.getpgrp()) for name in ("MASTER_ADDR", "MASTER_PORT")])
+            job = f"{launch} {next(_shared_caches[launch])}" if shared else None
             folder = None if self.options.cache_dir is None else absolute(self.options.cache_dir)
             self._cache = (contents, shared), PixelCache(limit, folder, contents, images, job)
         return self._cache[1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,7 +31,6 @@ class OnDevice:
         self.samples = replace(samples, pipelines=pipelines)
         self._outputs = samples.shaping.present({field: recipes.get(field) for field in samples.table.columns})
         self._device = device
-        self._constants: dict[tuple[float, ...], torch.Tensor] = {}
 
     def __call__(self, batch: Any) -> Any:
         if isinstance(batch, dict):
@@ -45,9 +45,9 @@ class OnDevice:
         if isinstance(images, list):
             return [self._finish(image, output) for image in images]
         floats = images.to(self._device(), non_blocking=True).float()
-        return floats.mul_(self._constant(output.scale)).add_(self._constant(output.shift))
+        return floats.mul_(_constant(output.scale, floats.device)).add_(_constant(output.shift, floats.device))
 
-    def _constant(self, values: tuple[float, ...]) -> torch.Tensor:
-        if values not in self._constants:
-            self._constants[values] = torch.tensor(values, device=self._device()).view(-1, 1, 1)
-        return self._constants[values]
+
+@lru_cache(64)
+def _constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)

@@ -1,5 +1,6 @@
 """Worker processes, for the user's own Python code, which threads would run one at a time."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -80,6 +81,7 @@ class Worker:
 
 
 def _serve(pipe: Connection, given: Work | Parcel, channels_last: bool) -> None:
+    gc.freeze()  # the parent's garbage may hold pinned memory, which a fork must not free
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not Lightning's handler, which waits for the next step
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -10,6 +10,8 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from numba.core.compiler_lock import global_compiler_lock
+
 from datamodules.loading.workspace import Job
 
 T = TypeVar("T")
@@ -98,6 +100,7 @@ def _settle_all() -> None:
     """A child would inherit any lock that a busy thread holds, with no thread to release it."""
     for pool in list(_pools) if thread_number() is None else ():
         pool.settle()
+    global_compiler_lock.acquire()  # compiling may take longer than our patience
 
 
 @atexit.register
@@ -107,3 +110,4 @@ def _close_all() -> None:
 
 
 os.register_at_fork(before=_settle_all, after_in_child=_pools.clear)
+os.register_at_fork(after_in_parent=global_compiler_lock.release, after_in_child=global_compiler_lock.release)

@@ -1,7 +1,9 @@
 """Indexes: what was slow to find out about a file, kept as Arrow tables that later runs map instead of loading."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +18,7 @@ from datamodules.storage import File
 
 VERSION = 1
 
+_UNTIL_MAPPED = timedelta(minutes=10)
 _ENDING = b"datamodules index %d" % VERSION
 
 
@@ -32,8 +35,11 @@ def locked(name: str) -> FileLock:
     return FileLock(folder() / f"{name}.lock")
 
 
-def derived(source: File, purpose: object, write: Callable[[BinaryIO], None]) -> Path:
-    """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it."""
+def derived(source: File, purpose: object, write: Callable[[BinaryIO], None], in_use_for: timedelta) -> Path:
+    """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it.
+
+    Earlier ones stay while they may be in use, as by a machine with its own copy of the source.
+    """
     name = f"{digest(source.title, purpose):016x}"
     path = folder() / f"{name}-{digest(VERSION, source.stamp()):016x}"
     if _is_whole(path):
@@ -42,7 +48,11 @@ def derived(source: File, purpose: object, write: Callable[[BinaryIO], None]) ->
         with locked(name):
             if not _is_whole(path):
                 for outdated in folder().glob(f"*{name}-*"):
-                    outdated.unlink()
+                    if (
+                        outdated.suffix == ".partial"
+                        or time.time() - outdated.stat().st_mtime > in_use_for.total_seconds()
+                    ):
+                        outdated.unlink()
                 with replacing(path) as partial, partial.open("wb") as out:
                     write(out)
                     out.write(_ENDING)
@@ -63,7 +73,7 @@ def indexed(source: File, purpose: object, build: Callable[[], Iterable[pa.Table
                 writer.write_table(table)
 
     tables = []
-    with pa.memory_map(str(derived(source, purpose, write))) as mapped:
+    with pa.memory_map(str(derived(source, purpose, write, _UNTIL_MAPPED))) as mapped:
         while mapped.tell() < mapped.size() - len(_ENDING):
             tables.append(pa.ipc.open_stream(mapped).read_all())
     return tables

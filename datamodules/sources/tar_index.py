@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from datetime import timedelta
 from typing import Any, BinaryIO, NamedTuple
 
 from datamodules.errors import DataError
@@ -49,7 +50,7 @@ def seekable(file: File) -> File:
         except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise DataError(f"{file.title} is damaged or cut off: {error}. Fetch it again.") from None
 
-    return LocalFile(str(derived(file, "unpacked", unpack)))
+    return LocalFile(str(derived(file, "unpacked", unpack, in_use_for=timedelta(weeks=1))))
 
 
 def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Member]:

@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import numba
 import psutil
 import pytest
 import torch
@@ -145,6 +146,38 @@ def test_what_spawn_cannot_pickle_is_explained(root):
 def test_forking_while_threads_load(root):
     threaded, forking = folder(root, batch_size=1).train_dataloader(), folder(root, train_transform=IN_WORKERS)
     assert all(len(ids(forking.train_dataloader())) == 20 for _, _ in zip(range(3), threaded, strict=False))
+
+
+def _forked_while_compiling(root):
+    from numba.core.compiler_lock import global_compiler_lock
+
+    def compiles(sample):
+        return sample | {"answer": numba.njit(lambda: 42)()}
+
+    def compile_slowly():
+        with global_compiler_lock:
+            started.set()
+            time.sleep(1)
+
+    loader, started = (
+        folder(root, sample_transform=compiles, num_workers=1, timeout=60).train_dataloader(),
+        threading.Event(),
+    )
+    loader._started()
+    threading.Thread(target=compile_slowly).start()
+    started.wait()
+    return next(iter(loader))["answer"].tolist()
+
+
+def test_forking_while_a_thread_compiles(root):
+    assert on_ranks(1, _forked_while_compiling, root) == [[42] * 4]
+
+
+def test_an_unpacked_shard_outlives_a_newer_copy(tmp_path):
+    shard = tar(tmp_path / "a.tgz", {"0.jpg": jpeg(0)}, "w:gz")
+    running = WebDatasetDataModule(shard, **PLAIN).train_dataloader()
+    os.utime(shard, (1, 1))
+    assert (_count(shard), len(ids(running))) == (1, 1)
 
 
 @pytest.fixture
