@@ -1,5 +1,6 @@
 """From a split's table and the options to its dataset, and the order to go through it in."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,8 @@ from datamodules.sampling.weights import balanced, sample_weights
 from datamodules.table import ImageColumn, Items, Table
 from datamodules.table.columns import Rows
 
+log = logging.getLogger(__name__)
+
 _HEADER_BYTES = 16 << 10
 _MASKS_TO_JUDGE, _MASKS_TO_LOOK_AT = 32, 1000  # most may be empty, as in medical sets
 
@@ -37,7 +40,7 @@ def shaping(options: Options, table: Table, split: str, custom: tuple[str, ...] 
     """`custom` is the module's own `as_tuple`."""
     as_tuple: Any = options.as_tuple
     if as_tuple == "auto":
-        as_tuple = custom
+        as_tuple = None if options.rename else custom  # a tuple has no keys to rename
     elif isinstance(as_tuple, str):
         as_tuple = (as_tuple,)
     if split == "predict" and isinstance(as_tuple, list | tuple) and LABEL not in table.columns:
@@ -82,6 +85,10 @@ def order(options: Options, dataset: Samples, training: bool) -> Order:
     plain = Order(len(table), bucket_of=getattr(dataset, "bucket_of", None), blocks=blocks_of(table))
     if not training:
         return plain
+    if options.drop_last and plain.bucket_of is not None:
+        counts = np.bincount(plain.bucket_of)
+        if never := counts[counts < options.batch_size].sum():
+            log.warning("drop_last=True leaves out %d samples in every epoch: their buckets fill no batch.", never)
     if options.sample_weights is not None:
         return replace(plain, shuffle=True, weights=sample_weights(options.sample_weights, table))
     if isinstance(options.sampler, str):

@@ -21,7 +21,8 @@ from datamodules.images.passes import Form
 from datamodules.images.recipe import Recipe, parse
 from datamodules.images.usual import Usual
 from datamodules.loading.batches import BatchMaker
-from datamodules.loading.cursor import Cursor, is_our_state, state_in_checkpoint
+from datamodules.loading.checkpoint import state_in_checkpoint
+from datamodules.loading.cursor import Cursor, is_our_state
 from datamodules.loading.job import Job
 from datamodules.loading.loader import Loader
 from datamodules.loading.on_device import OnDevice
@@ -200,9 +201,11 @@ class DataModule(Configured):
 
     def _loader_parts(self, split: str) -> tuple[Any, ...]:
         trainer = self._job.trainer
-        if trainer and trainer.ckpt_path and trainer.state.fn != "fit" and self._trained_classes is None:
+        if trainer and trainer.ckpt_path and trainer.state.fn != "fit":
             # Lightning hands over only state that a module of this very class saved.
-            self.load_state_dict(state_in_checkpoint(trainer.ckpt_path))
+            state = state_in_checkpoint(trainer.ckpt_path)
+            if self._trained_classes is None or state.get("classes") != self._trained_classes:
+                self.load_state_dict(state)
         dataset, training = self.dataset(split), split == "train"
         if dataset.table.images and LABEL in (dataset.shaping.as_tuple or ()) and LABEL not in dataset.table.columns:
             raise DataError(

@@ -13,7 +13,8 @@ _FORMULA_LEADS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def absolute(path: PathLike) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    """YAML makes a number of a folder named 2024."""
+    return Path(os.path.abspath(os.path.expanduser(str(path) if isinstance(path, int) else path)))
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def _of_table(table: Table) -> dict[str, int | str]:
     return {
         "samples": len(table),
         "ids": _in_order(table.hashes(ID)),
-        "labels": "" if labels is None else _in_order(labels.view(np.uint64)),
+        "labels": "" if labels is None else _in_order(labels.astype(np.int64, copy=False).view(np.uint64)),
     }
 
 

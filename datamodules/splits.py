@@ -109,12 +109,13 @@ def _count(amount: float, total: int) -> int:
 
 
 def _subset(table: Table, options: Options) -> Table:
-    if not isinstance(options.subset, int | float):
-        indices = np.asarray(options.subset, np.int64)
-        if not indices.size or indices.min() < 0 or indices.max() >= len(table):
-            raise OptionError(f"subset must list indices from 0 to {len(table) - 1}.")
-        return table.select(indices)
-    count = max(1, round(options.subset * len(table))) if isinstance(options.subset, float) else options.subset
+    given = np.asarray(options.subset)
+    if given.ndim:
+        indices = np.flatnonzero(given) if given.dtype == bool and given.shape == (len(table),) else given
+        if indices.dtype.kind not in "iu" or not indices.size or indices.min() < 0 or indices.max() >= len(table):
+            raise OptionError(f"subset must list indices from 0 to {len(table) - 1}, or a flag for each sample.")
+        return table.select(indices.astype(np.int64))
+    count = max(1, round(float(given) * len(table))) if given.dtype.kind == "f" else int(given)
     if not 0 < count <= len(table):
         raise OptionError(f"Cannot take a subset of {count} from a training set of {len(table)}.")
     units = _Units(table, options)
@@ -166,6 +167,9 @@ class _Units:
         return taken
 
     def fold(self, fold: int, folds: int, free: Flags) -> Flags:
+        if self.stratified:  # a class's only unit stays in train
+            classes = np.repeat(np.arange(len(self._class_sizes)), self._class_sizes)
+            free = free & (np.bincount(classes, free)[classes] > 1)
         candidates = np.flatnonzero(free)
         candidates = candidates[np.argsort(self._share()[candidates], kind="stable")]
         if len(candidates) < folds:
@@ -208,7 +212,7 @@ def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> 
     images = table.hashes(IMAGE if IMAGE in table.images else ID)
     if group_by is None:
         return images
-    keys = groups = _groups(table, group_by)
+    keys = groups = groups_in(table, group_by)
     links = [np.unique(each, return_inverse=True)[1] for each in (images, groups)]
     while True:
         before = keys
@@ -220,7 +224,7 @@ def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> 
             return keys
 
 
-def _groups(table: Table, group_by: str | Callable[[str], object]) -> Hashes:
+def groups_in(table: Table, group_by: str | Callable[[str], object]) -> Hashes:
     if isinstance(group_by, str) and group_by in table.columns:
         return table.hashes(group_by)
     ids = table.take(ID)

@@ -64,7 +64,7 @@ def test_normalising_on_the_device_gives_the_same_batches(tmp_path, options):
     for batch in (plain, late):
         if isinstance(batch, dict):
             del batch["id"], batch["text"]
-    torch.testing.assert_close(plain, late, rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(plain, late, rtol=0, atol=0, check_stride=True, check_device=False)
 
 
 def test_options_may_change_after_setup(tmp_path):

@@ -147,3 +147,14 @@ def test_a_bad_split_file_is_explained(tmp_path, text, message):
     write(class_folders(tmp_path / "data", 3), {"../split.csv": text})
     with pytest.raises(DataError, match=message):
         folder("data", split_file="split.csv").setup()
+
+
+@pytest.mark.parametrize("subset", [[3, 4, 5], np.arange(6) > 2, [False] * 3 + [True] * 3])
+def test_a_subset_is_indices_or_flags(subset):
+    assert split_ids([3, 3], val_split=0, subset=subset)["train"] == {"1/0", "1/1", "1/2"}
+    with pytest.raises(OptionError, match="a flag for each sample"):
+        split_ids([3, 3], val_split=0, subset=[True, False])
+
+
+def test_a_class_of_one_is_trained_on_in_every_fold():
+    assert all("2/0" in split_ids([10, 10, 1], folds=3, fold=fold)["train"] for fold in range(3))

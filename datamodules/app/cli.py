@@ -13,6 +13,7 @@ from datamodules import tools
 from datamodules.app import train
 from datamodules.app.config import compose, instantiate, short_errors
 from datamodules.base import DataModule
+from datamodules.errors import OptionError
 from datamodules.files import absolute, replacing
 from datamodules.images import cache_folder
 from datamodules.options import cache_limit
@@ -106,6 +107,8 @@ def _split(arguments: Arguments) -> None:
 
 def _pack(arguments: Arguments) -> None:
     """Write the data as WebDataset shards."""
+    if not arguments.shard_size:
+        raise OptionError('--shard-size takes a size, such as "500MB".')
     shards = tools.pack(_data(arguments), arguments.output, arguments.shard_size)
     print(f"Wrote shards to {arguments.output}: {', '.join(f'{split} {len(each)}' for split, each in shards.items())}")
 

@@ -20,7 +20,7 @@ from datamodules.errors import OptionError
 from datamodules.fields import IMAGE, LABEL, MASK
 from datamodules.files import absolute
 from datamodules.images.masks import MaskFormat, unpack
-from datamodules.loading.cursor import state_in_checkpoint
+from datamodules.loading.checkpoint import state_in_checkpoint
 from datamodules.progress import track
 
 
@@ -39,10 +39,10 @@ def make_model(config: DictConfig, data: DataModule, checkpoint: Mapping[str, An
     settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     settings = {name: value for name, value in settings.items() if value is not None}
     saved = checkpoint.get(models.CHECKPOINT_KEY)
-    if saved and isinstance(data, DataModule) and not training:
-        data.load_state_dict(checkpoint["data_state"])
-        if data.image_size is None and data.eval_transform is None and data.train_transform is None:
-            data.image_size = saved["image_size"]
+    if saved and isinstance(data, DataModule):
+        _follow_preprocessing(data, saved)
+        if not training:
+            data.load_state_dict(checkpoint["data_state"])
     facts = _Facts(data, "train" if training else "predict")
     if "_target_" not in settings:
         # Only our own classes: a checkpoint must not be able to name code to run.
@@ -58,6 +58,17 @@ def make_model(config: DictConfig, data: DataModule, checkpoint: Mapping[str, An
     wanted = [name for name in parameters if name not in settings and isinstance(getattr(_Facts, name, None), property)]
     model: LightningModule = instantiate(OmegaConf.create(settings), **{name: getattr(facts, name) for name in wanted})
     return model
+
+
+def _follow_preprocessing(data: DataModule, saved: Mapping[str, Any]) -> None:
+    if data.eval_transform is None and data.train_transform is None:
+        if saved.get("own_transform"):
+            raise OptionError(
+                "The checkpoint was trained with transforms of your own, which it does not hold. "
+                "Set data.train_transform or data.eval_transform as the config.yaml of its run has them."
+            )
+        if data.image_size is None:
+            data.image_size = saved["image_size"]
 
 
 class _Facts:

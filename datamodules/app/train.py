@@ -53,6 +53,8 @@ def run(config: DictConfig) -> dict[str, float]:
     data: DataModule = instantiate(config.data)
     with _logging_to(output):
         model = make_model(config.model, data, checkpoint, training=config.task == "fit")
+        if config.task == "validate" and isinstance(data, DataModule):
+            data.dataset("val")  # Lightning would validate on nothing, and say nothing
         trainer = _trainer(config, data, output)
         rank_zero_only(Path.write_text)(output / "config.yaml", redacted(config))
         if config.task == "predict":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any, ClassVar
 
+import numpy as np
 from torchvision.transforms import v2
 
 from datamodules.images.albumentations import is_albumentations
@@ -54,6 +55,13 @@ class Given:
     @property
     def size(self) -> Size | None:
         return Recipe.of(parse(self.transform)).fixed_size
+
+    @property
+    def shorter_side(self) -> Size | None:
+        """As a square, if the last step that sizes is a resize of that side."""
+        last = next(reversed(self._having(Role.SIZES)), None)
+        sides = np.ravel(last.size or ()).tolist() if last and known_name(last) == "Resize" else []
+        return (sides[0], sides[0]) if len(sides) == 1 else None
 
     @property
     def unknown(self) -> list[str]:

@@ -85,8 +85,12 @@ def conversion(transform: Any, before: Output) -> Output | None:
                 return before
             if dtype == torch.float32:
                 return floats if getattr(transform, "scale", True) else replace(floats, scale=(1.0,))
-        case "Normalize", Form.FLOATS if {len(transform.mean), len(transform.std)} <= {1, 3} and all(transform.std):
-            return before.normalised(map(float, transform.mean), map(float, transform.std))
+        case "Normalize", Form.FLOATS:
+            mean, std = (
+                torch.as_tensor(each, dtype=torch.float64).flatten() for each in (transform.mean, transform.std)
+            )
+            if {len(mean), len(std)} <= {1, 3} and std.all():
+                return before.normalised(mean.tolist(), std.tolist())
         case "Grayscale", _ if not _is_normalised(before):
             return replace(before, grey=True, channels=transform.num_output_channels)
         case "RGB", _:

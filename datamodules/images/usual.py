@@ -46,9 +46,12 @@ class Usual:
         if given.followable and size is None and not training:
             return given.without_chance(self.centre)
         usual = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
-        conversions = [given.conversions()] if given.followable else usual
-        steps = self.sized(size or given.size)._geometry(training) if geometry else []
-        return v2.Compose([*steps, *[v2.RandomHorizontalFlip()] * (training and self.flip), *conversions])
+        conversions = [given.conversions()] if given.followable else [*[v2.RGB()] * (len(self.mean) == 3), *usual]
+        flip = [v2.RandomHorizontalFlip()] * (training and self.flip)
+        size = size or given.size or given.shorter_side
+        if given.followable and size is None and not self.exact:  # the images set the size, in training too
+            return v2.Compose([*flip, given.without_chance(self.centre)])
+        return v2.Compose([*(self.sized(size)._geometry(training) if geometry else []), *flip, *conversions])
 
     def _geometry(self, training: bool) -> list[Any]:
         if training and self.area:

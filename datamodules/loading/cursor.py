@@ -1,15 +1,11 @@
 """How far training has come, as plain values for a checkpoint."""
 
 import logging
-import pickle
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from datamodules.errors import ResumeError
-from datamodules.files import PathLike
 from datamodules.fingerprint import Fingerprint, changes
 from datamodules.loading.fit_loop import FitLoop
 
@@ -104,12 +100,3 @@ def is_our_state(state: Mapping[str, Any]) -> bool:
             f"The checkpoint's data state has version {state['version']}; upgrade datamodules to read it."
         )
     return True
-
-
-def state_in_checkpoint(path: PathLike) -> Mapping[str, Any]:
-    """The state of whichever of our modules saved this checkpoint, or else an empty one."""
-    try:
-        checkpoint = torch.load(path, "cpu", mmap=True, weights_only=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError):  # sharded, remote, or full of objects
-        return {}
-    return next((each for each in checkpoint.values() if isinstance(each, Mapping) and is_our_state(each)), {})

@@ -9,8 +9,10 @@ import inspect
 import math
 import traceback
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
@@ -23,6 +25,19 @@ _HOOK_CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_s
 def within_a_hook() -> bool:
     """Whether Lightning is waiting for a hook or step of the user's model or callbacks."""
     return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def evaluated_checkpoint() -> Any:
+    """The path of the checkpoint that a calling Trainer is validating, testing or predicting with."""
+    trainer = next((owner for owner in _lightnings_callers() if isinstance(owner, Trainer)), None)
+    return trainer.ckpt_path if trainer and trainer.state.fn != "fit" else None
+
+
+def _lightnings_callers() -> Iterator[Any]:
+    """Lightning's objects whose methods are on the stack, the innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if "lightning" in frame.f_code.co_filename:
+            yield frame.f_locals.get("self")
 
 
 class FitLoop:
@@ -41,8 +56,7 @@ class FitLoop:
         the training batches must not move the cursor.
         """
         fetcher = None
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            owner = frame.f_locals.get("self") if "lightning" in frame.f_code.co_filename else None
+        for owner in _lightnings_callers():
             if isinstance(owner, _DataFetcher):
                 fetcher = fetcher or owner
             elif isinstance(owner, _FitLoop):

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import some
-from datamodules.fields import ID
+from datamodules.errors import ResumeError, some
+from datamodules.fields import ID, LABEL
 from datamodules.images.cache import PixelCache
 from datamodules.loading.batches import BatchMaker, Result, Task
+from datamodules.loading.checkpoint import state_in_checkpoint
+from datamodules.loading.fit_loop import evaluated_checkpoint
 from datamodules.loading.job import Ranks
 from datamodules.loading.plans import Pass, Plan, Step, TablePlan
 from datamodules.loading.runner import Runner, Staffing
@@ -57,12 +59,14 @@ class Loader:
         return f"{place}, to run {user_code}"
 
     def __len__(self) -> int:
-        steps = self._plan.count(self._pass())
+        # Without a Trainer, one rank alone may be asking.
+        steps = self._plan.count(self._pass(in_step=self._plan.job.trainer is not None))
         if steps is None:
             raise TypeError("This stream has no length.")
         return steps
 
     def __iter__(self) -> Iterator[Any]:
+        self._check_classes()
         for _, batch in self._batches(self._pass(), 0):
             yield batch
 
@@ -79,13 +83,29 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runner": None}
 
-    def _pass(self) -> Pass:
+    def _pass(self, in_step: bool = True) -> Pass:
         which = Pass(self._plan.job.seed)
         may_empty_a_batch = self._maker.skip and not self._plan.training and self._plan.job.ranks.size > 1
-        if may_empty_a_batch and not self._probed and isinstance(self._plan, TablePlan):
+        if in_step and may_empty_a_batch and not self._probed and isinstance(self._plan, TablePlan):
             self._leave_no_batch_empty(self._plan, which)
             self._probed = True
         return which
+
+    def _check_classes(self) -> None:
+        """A module takes a checkpoint's class map, but a loader that is given to the Trainer in its place cannot."""
+        ours = self.dataset.classes
+        if (
+            ours
+            and LABEL in self.dataset.table.columns
+            and not self._plan.job.trainer
+            and (path := evaluated_checkpoint())
+        ):
+            trained = state_in_checkpoint(path).get("classes")
+            if trained and trained[: len(ours)] != ours:
+                raise ResumeError(
+                    f"The checkpoint was trained on the classes {some(trained)}, but this loader has {some(ours)}. "
+                    "Give the Trainer the module instead of its loader."
+                )
 
     def _started(self) -> tuple[Samples, Runner]:
         """The dataset with its cache, and the workers. A loader may be made before its ranks are known."""

@@ -65,4 +65,6 @@ class MixedSamples(Samples):
 def as_fields(sample: Any) -> Mapping[str, Any]:
     if isinstance(sample, Mapping):
         return sample
-    return dict(zip((IMAGE, LABEL), sample, strict=False)) if isinstance(sample, tuple | list) else {IMAGE: sample}
+    if not isinstance(sample, tuple | list):
+        return {IMAGE: sample}
+    return dict(zip((IMAGE, LABEL, *map(str, range(2, len(sample)))), sample, strict=False))

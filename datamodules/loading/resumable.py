@@ -85,10 +85,11 @@ class TrainLoader(Loader):
             cursor.hand_over(step.reached, step.last)  # first, because the consumer may never ask again
             yield batch
 
-    def _pass(self) -> Pass:
+    def _pass(self, in_step: bool = True) -> Pass:
         """The pass that is under way, or else the next."""
         job = self._plan.job
-        job.agree(self._data)
+        if in_step:
+            job.agree(self._data)
         self._cursor.check(self._data, job.options.on_data_change == "restart_epoch")
         return self._pass_of(self._cursor)
 

@@ -49,9 +49,10 @@ class DatasetDataModule(DataModule):
 
     def _transform(self, split: str, table: Table) -> Any:
         transform = super()._transform(split, table)
-        if transform is not None or split == "train" or self.train_transform is None:
+        other = self.eval_transform if split == "train" else self.train_transform
+        if transform is not None or other is None:
             return transform
-        given = Given.of(self.train_transform)
+        given = Given.of(other)
         given.warn_of_unknown_steps()
         return given.without_chance(Usual.centre)
 

@@ -13,13 +13,14 @@ import pyarrow.compute as pc
 from datamodules import assembly
 from datamodules.base import DataModule
 from datamodules.catalogue import Catalogue
-from datamodules.errors import OptionError
+from datamodules.errors import OptionError, some
 from datamodules.fields import ID, ITEM, LABEL, TEXT
 from datamodules.labels import sorted_names
 from datamodules.loading.mixture import INDEX, PART, MixedSamples
 from datamodules.loading.samples import Samples
 from datamodules.options import Options
 from datamodules.sampling.order import Order
+from datamodules.shared_splits import without_leaks
 from datamodules.table import Numbers, Table, Values
 
 _PASSED_ON = tuple(
@@ -46,13 +47,21 @@ class MixedDataModule(DataModule):
             raise OptionError("modules must be a list of this package's DataModules.")
         if self.split_file or any(each.buckets for each in (self, *self.modules)):
             raise OptionError("MixedDataModule takes no buckets, and a split_file only on each of its modules.")
-        if any(each.sampler is not None or each.sample_weights is not None for each in self.modules):
-            raise OptionError("The mixture draws the samples, so set sampler or sample_weights on it, not on a module.")
+        for module in self.modules:
+            if lost := self._lost_in_the_mixture(module):
+                raise OptionError(
+                    f"A mixture draws and batches the samples itself, so {lost} on one of its modules is lost."
+                )
         if self.weights is not None:
             if len(self.weights) != len(self.modules) or min(self.weights) < 0 or not any(self.weights):
                 raise OptionError("weights needs a number for each module, none negative and not all zero.")
             if self.sampler is not None or self.sample_weights is not None or not self.shuffle:
                 raise OptionError("weights excludes sampler, sample_weights and shuffle=False.")
+
+    def _lost_in_the_mixture(self, module: DataModule) -> str | None:
+        names = ("sampler", "sample_weights", "weights", "processor", *["collate_fn"] * (self.collate_fn is None))
+        skips_alone = module.on_error == "skip" != self.on_error
+        return next((name for name in names if getattr(module, name, None) is not None), "on_error" * skips_alone)
 
     @cached_property
     def _parts(self) -> list[DataModule]:
@@ -82,10 +91,18 @@ class MixedDataModule(DataModule):
             part._adopt(part._read_catalogue())
             if part.streams:
                 raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
+        for part, tables in zip(
+            self._parts, without_leaks([part.tables for part in self._parts], self.group_by), strict=True
+        ):
+            if part.tables["predict"] is part.tables.get("test"):
+                tables["predict"] = tables["test"]
+            part._adopt(Catalogue(tables))
         lists = [list(part.classes) for part in self._parts if part.classes is not None]
         if lists and any(part.classes is None and ITEM in part.tables["predict"].columns for part in self._parts):
             raise OptionError("Classes merge by name, but a dataset has none. List them in its module's classes=.")
         merged = next(iter(lists), None) if all(each == lists[0] for each in lists) else sorted_names(chain(*lists))
+        if self._given_classes and (unlisted := set(merged or ()) - set(self._given_classes)):
+            raise OptionError(f"classes= lacks {some(sorted(unlisted))}. To leave classes out, set it on the modules.")
         return Catalogue(self._merged(self._given_classes or merged))
 
     def _merged(self, classes: Sequence[str] | None) -> dict[str, Table]:

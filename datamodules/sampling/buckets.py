@@ -39,6 +39,10 @@ def batch_by_bucket(
     grouped = indices[np.argsort(bucket_of[indices], kind="stable")]
     bounds = np.append(0, np.bincount(bucket_of[indices]).cumsum())
     starts = np.concatenate([np.arange(low, high, layout.batch_size) for low, high in pairwise(bounds)])
+    if layout.batch_size == 1 and not layout.training:
+        # What the ranks cannot share out joins a sample of its own bucket, and so keeps its shape.
+        seconds = np.concatenate([np.arange(low + 1, high, 2) for low, high in pairwise(bounds)])
+        starts = np.delete(starts, seconds[: len(starts) % layout.ranks if len(starts) > layout.ranks else 0])
     sizes = np.diff(starts, append=len(indices))
     kept = np.flatnonzero(sizes == layout.batch_size) if layout.drop_last else np.arange(len(starts))
     kept = random.permutation(kept) if random else kept

@@ -43,10 +43,12 @@ def read_object(data: Any, split: str, transform: Any, shuffle_buffer: int) -> T
     classes = _classes(data, labels, count)
     columns: dict[str, Column] = {ID: numbered(f"{split}/", count)}
     if labels is not None and classes:
+        labels = labels.astype(np.int64, copy=False) if labels.dtype.kind in "iu" and labels.ndim == 1 else labels
         columns[LABEL] = Numbers(labels)
     if arrays is None:
         return Table(columns | {ITEM: Items(data, kind, classes=classes)}, classes)
     numbers: dict[str, Column] = {name: Numbers(array) for name, array in arrays.items()}
+    numbers |= {LABEL: columns[LABEL]} if LABEL in columns else {}
     if transform is None:
         return Table({ID: columns[ID], **numbers}, classes)
     if (pixels := _as_pixels(arrays, transform)) is not None:

@@ -4,7 +4,7 @@ import io
 import shutil
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,10 +17,12 @@ from PIL import Image
 
 from datamodules.base import DataModule
 from datamodules.errors import OptionError
-from datamodules.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, conventional
+from datamodules.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, LABEL, conventional
 from datamodules.files import PathLike, absolute
 from datamodules.images.decode import decode, open_image
+from datamodules.loading.items import ItemSamples
 from datamodules.loading.mixture import INDEX, PART, MixedSamples, as_fields
+from datamodules.loading.samples import Samples
 from datamodules.machine import usable_cores
 from datamodules.modules.mixed import MixedDataModule
 from datamodules.preview import as_pil
@@ -42,6 +44,7 @@ class Record:
     table: Table
     index: int
     prefix: str = ""  # of its id in a mixture
+    relabel: Sequence[int] | None = None  # our index for each of a torch dataset's own
 
     @property
     def id(self) -> str:
@@ -69,6 +72,8 @@ class Record:
             if name != ID and name not in self.table.images:
                 (value,) = column.take(np.array([self._row]))
                 values |= _named(value) if name in (ITEM, FIELDS) else {name: value}
+        if self.relabel is not None and LABEL in values:
+            values[LABEL] = self.relabel[values[LABEL]]
         return {name: value if name in IMAGE_FIELDS else _plain(value) for name, value in values.items()}
 
     def read(self) -> Content:
@@ -105,13 +110,16 @@ def records(module: DataModule, split: str, shuffle: bool = False) -> Iterator[R
         for place, item in enumerate(stream.items(0, 0)):
             yield Record(split, replace(stream.table([item], [place]), classes=table.classes), 0)
         return
-    mixture = module.dataset(split) if isinstance(module, MixedDataModule) else None
+    samples = module.dataset(split) if isinstance(module, MixedDataModule) or ITEM in table.columns else None
     for index in (np.random.RandomState(0).permutation(len(table)) if shuffle else np.arange(len(table))).tolist():
-        if isinstance(mixture, MixedSamples):
-            part, within = (int(table.take(name, np.array([index]))[0]) for name in (PART, INDEX))
-            yield Record(split, mixture.parts[part].table, within, f"{part}/")
-        else:
-            yield Record(split, table, index)
+        yield Record(split, table, index) if samples is None else _record(split, samples, index, "")
+
+
+def _record(split: str, samples: Samples, index: int, prefix: str) -> Record:
+    if isinstance(samples, MixedSamples):
+        part, within = (int(samples.table.take(name, np.array([index]))[0]) for name in (PART, INDEX))
+        return _record(split, samples.parts[part], within, f"{prefix}{part}/")
+    return Record(split, samples.table, index, prefix, samples.relabel if isinstance(samples, ItemSamples) else None)
 
 
 def each_record(
@@ -173,8 +181,6 @@ def suffix_of(data: bytes) -> str:
 
 
 def _named(item: Any) -> dict[str, Any]:
-    if isinstance(item, tuple | list):
-        return {**as_fields(item), **{str(at): value for at, value in enumerate(item) if at > 1}}
     return {conventional(str(key)) or str(key): value for key, value in as_fields(item).items()}
 
 

@@ -137,6 +137,15 @@ def test_fit_then_test_predict_and_resume_from_the_checkpoint(tmp_path, photos, 
 
     train(*FOLDER, "data.test_split=6", "trainer.max_epochs=2", *checkpoint, output="resumed")
     assert torch.load("resumed/checkpoints/last.ckpt")["global_step"] == 2 * 6
+    assert torch.load("resumed/checkpoints/last.ckpt")["reference_model"]["image_size"] == 32
+
+
+def test_a_checkpoint_is_not_evaluated_without_its_transform_or_on_nothing(photos):
+    own = "data.train_transform=[{_target_:torchvision.transforms.ToTensor}]"
+    train(*FOLDER, own)
+    again = ["train", *QUICK, *FOLDER, "task=validate", "ckpt_path=run/checkpoints/last.ckpt"]
+    assert "transforms of your own" in command(*again)
+    assert "no val split" in command(*again, own, "data.val_split=0")
 
 
 def test_folds_as_a_multirun(photos):

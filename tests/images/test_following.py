@@ -1,6 +1,7 @@
 import albumentations
 import pytest
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from datamodules import ImageFolderDataModule, OptionError
@@ -62,3 +63,20 @@ def test_a_step_that_cannot_be_followed_is_named(tmp_path, caplog, transform, na
 def test_albumentations_comes_last(tmp_path):
     with pytest.raises(OptionError, match="as the last step"):
         images(tmp_path, "train", train_transform=[albumentations.Resize(8, 8), v2.PILToTensor()])
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "size"),
+    [
+        (v1.ToTensor(), (30, 40)),
+        ([v1.Resize(24), v1.ToTensor(), v1.Normalize(0.5, 0.5)], (24, 24)),
+        (
+            albumentations.Compose(
+                [albumentations.LongestMaxSize(24), albumentations.PadIfNeeded(24, 24), *TO_MINUS_TEN]
+            ),
+            (24, 24),
+        ),
+    ],
+)
+def test_training_keeps_the_scale_of_an_evaluation_without_a_fixed_size(tmp_path, evaluate, size):
+    assert images(tmp_path, "train", eval_transform=evaluate).shape[2:] == size

@@ -221,3 +221,17 @@ def _look(root):
 
 def test_one_rank_may_look_at_a_batch_by_itself(damaged):
     assert succeeded(on_ranks(2, _look, damaged)) == [[6, 2], [6, 2]]
+
+
+def _one_rank_asks_for_the_length(root):
+    module = folder(root, val_split=9, on_error="skip")
+    module.setup()
+    dist.init_process_group("gloo")
+    loaders = module.train_dataloader(), module.val_dataloader()
+    lengths = [len(each) for each in loaders] if dist.get_rank() == 0 else None
+    dist.barrier()
+    return lengths, [len(list(each)) for each in loaders]
+
+
+def test_one_rank_alone_may_ask_for_the_length(root):
+    assert on_ranks(2, _one_rank_asks_for_the_length, root) == [([6, 2], [6, 2]), (None, [6, 2])]

@@ -1,8 +1,12 @@
 """A resumed fit must see exactly what an unbroken one had left, from a checkpoint taken anywhere."""
 
 import shutil
+import signal
+from collections import Counter
 
+import fsspec
 import lightning
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -191,6 +195,22 @@ def test_other_data_is_evaluated_under_the_checkpoints_classes(changing, tmp_pat
     for module in (folder(other, val_split=None), listed):
         trainer().validate(Recorder(), module, "saved.ckpt")
         assert (module.classes, column(module, "label", "val")) == (["a", "b", "c"], [2])
+
+
+def test_the_classes_are_found_in_any_checkpoint(changing, tmp_path):
+    other = write(tmp_path / "other", {"c.jpg": jpeg(1), "list.csv": "c.jpg,c"})
+    module, saved = ManifestDataModule(val=other / "list.csv", image_size=16), torch.load("saved.ckpt")
+    with fsspec.open("memory://objects.ckpt", "wb") as file:
+        torch.save({**saved, "notes": [tmp_path, np.arange(3), Counter("ab"), {signal.SIGINT: Recorder}]}, file)
+    trainer().validate(Recorder(), module, "memory://objects.ckpt", weights_only=False)
+    assert module.classes == ["a", "b", "c"]
+
+    saved["ImageFolderDataModule"]["classes"].reverse()
+    torch.save(saved, "second.ckpt")
+    trainer().validate(Recorder(), module, "second.ckpt")
+    assert column(module, "label", "val") == [0]
+    with pytest.raises(ResumeError, match="the module instead of its loader"):
+        trainer().validate(Recorder(), module.val_dataloader(), "saved.ckpt")
 
 
 def test_validating_a_checkpoint_does_not_move_a_later_fit(changing):

@@ -86,6 +86,20 @@ def test_evaluation_gets_the_conversions_but_no_augmentation():
     torch.testing.assert_close(next(iter(module.val_dataloader()))[0], BYTES / 255)
 
 
+def test_training_gets_the_conversions_of_evaluation():
+    module = DatasetDataModule(
+        (BYTES, Y), eval_transform=v2.ToDtype(torch.float32, scale=True), shuffle=False, val_split=0
+    )
+    torch.testing.assert_close(module.first_batch()[0], BYTES / 255)
+
+
+def test_grey_arrays_with_narrow_labels_take_the_usual_recipe():
+    images, labels = DatasetDataModule(
+        (np.zeros((21, 28, 28), np.uint8), np.arange(21, dtype=np.int32) % 2), image_size=32
+    ).first_batch()
+    assert (images.shape[1:], labels.dtype) == ((3, 32, 32), torch.int64)
+
+
 class Fragile:
     def __len__(self):
         return 4

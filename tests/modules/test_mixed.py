@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from datamodules import DatasetDataModule, ImageFolderDataModule, MixedDataModule, OptionError
+from datamodules import DatasetDataModule, ImageFolderDataModule, ManifestDataModule, MixedDataModule, OptionError
 from tests.data import TO_FLOAT, class_folders, column, rows, write
 
 
@@ -60,6 +60,27 @@ def test_tuples_mix_with_dicts(parts):
     )
     images, labels = next(iter(module.train_dataloader()))
     assert (images.shape, labels[-4:].tolist(), module.classes) == ((34, 3, 8, 8), [1, 2, 1, 2], ["cat", "dog", "eel"])
+
+
+def test_images_that_modules_share_stay_in_one_split(tmp_path, parts):
+    listed = "".join(f"../big/{path.parent.name}/{path.name},x\n" for path in sorted(parts[0].root.glob("*/*")))
+    write(tmp_path, {"lists/all.csv": listed})
+    module = MixedDataModule([parts[0], ManifestDataModule("lists/all.csv")], val_split=4, test_split=4)
+    names = [[id[-7:] for id in module.tables[split].take("id")] for split in ("train", "val", "test")]
+    assert sum(len(set(each)) for each in names) == 30
+    assert all(set(Counter(each).values()) == {2} for each in names)
+
+
+def test_groups_that_modules_share_stay_in_one_split(parts):
+    module = MixedDataModule(parts, group_by=r"(\d)\.jpg", val_split=0.3)
+    train, val = ({id[-5] for id in module.tables[split].take("id")} for split in ("train", "val"))
+    assert (train & val, len(train | val)) == (set(), 10)
+
+
+@pytest.mark.parametrize("option", [{"sampler": "balanced"}, {"on_error": "skip"}, {"collate_fn": list}])
+def test_options_that_a_mixture_would_lose_are_refused(parts, option):
+    with pytest.raises(OptionError, match=f"{next(iter(option))} on one of its modules"):
+        MixedDataModule([parts[0].with_options(**option), parts[1]])
 
 
 def test_bad_weights(parts):

@@ -97,6 +97,14 @@ def test_buckets_give_one_shape_to_a_batch_and_equal_steps(buckets, ranks, size,
         assert batches(epoch, epoch.steps_from(position)) == made[taken * ranks :]
 
 
+@given(st.lists(st.integers(0, 2), min_size=16, max_size=40), st.integers(1, 6), batch_sizes)
+def test_evaluation_keeps_every_sample_in_its_bucket(buckets, ranks, size):
+    bucket_of = np.array(buckets)
+    made = batches(Order(len(buckets), bucket_of=bucket_of).epoch(0, 0, Layout(ranks, size, False)))
+    assert sorted(flat(made)) == list(range(len(buckets)))
+    assert all(len(set(bucket_of[each])) == 1 for each in made)
+
+
 @given(st.integers(200, 400), st.integers(1, 5), batch_sizes, seeds)
 def test_ranks_share_few_remote_blocks(count, ranks, size, seed):
     block_of = np.arange(count) // 10

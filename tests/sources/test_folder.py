@@ -166,3 +166,8 @@ def test_target_transform_gets_the_index(tmp_path):
     assert column(folder(tmp_path, shuffle=False, target_transform=lambda index: index * 10), "label") == [0, 10, 20]
     with pytest.raises(OptionError, match="class index, not the name"):
         folder(tmp_path, target_transform=lambda name: int(name == "a")).setup()
+
+
+def test_renaming_gives_a_dict(tmp_path):
+    module = ImageFolderDataModule(class_folders(tmp_path), rename={"image": "pixel_values"})
+    assert list(module.first_batch()) == ["id", "pixel_values", "label"]

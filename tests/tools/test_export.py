@@ -4,8 +4,16 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
-from datamodules import DataError, ManifestDataModule, OptionError, WebDatasetDataModule
+from datamodules import (
+    DataError,
+    DatasetDataModule,
+    ManifestDataModule,
+    MixedDataModule,
+    OptionError,
+    WebDatasetDataModule,
+)
 from datamodules.tools import export_split, pack
 from tests.data import PLAIN, class_folders, column, folder, jpeg, png, rows, tar, write
 from tests.modules.cases import CASES, module
@@ -116,3 +124,10 @@ def test_packs_with_different_classes_are_not_merged_by_number(tmp_path):
     ]
     with pytest.raises(DataError, match="number their classes differently"):
         WebDatasetDataModule(shards).setup()
+
+
+def test_a_torch_datasets_labels_follow_the_modules_classes(tmp_path):
+    pets = DatasetDataModule(ImageFolder(write(tmp_path / "pets", {"cat/0.png": png(0)})), val_split=0)
+    ants = folder(write(tmp_path / "ants", {"ant/0.png": png(1)}))
+    export_split(MixedDataModule([MixedDataModule([pets]), ants]), "out")
+    assert sorted(path.name for path in (tmp_path / "out/train").iterdir()) == ["ant", "cat"]

@@ -78,8 +78,14 @@ class ReferenceModel(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Enough to evaluate the checkpoint without the overrides that it was trained with."""
-        size = getattr(getattr(self.trainer, "datamodule", None), "image_size", None)
-        checkpoint[CHECKPOINT_KEY] = {"model": type(self).__name__, "image_size": size}
+        data = getattr(self.trainer, "datamodule", None)
+        checkpoint[CHECKPOINT_KEY] = {
+            "model": type(self).__name__,
+            "image_size": getattr(data, "image_size", None),
+            "own_transform": any(
+                getattr(data, name, None) is not None for name in ("train_transform", "eval_transform")
+            ),
+        }
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
