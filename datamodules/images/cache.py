@@ -21,6 +21,7 @@ from datamodules.mapped import MappedFile
 log = logging.getLogger(__name__)
 
 _GROWTH = 8 << 20
+_LEAP = 16  # each new mapping must fault every page in again
 _SECONDS_BETWEEN_CHECKS = 0.2
 _DECODERS = f"{VERSION} {PIL.__version__} {simplejpeg.__version__}".encode()
 
@@ -42,7 +43,7 @@ class PixelCache:
         self._memos: dict[str, MappedFile] = {}
         if folder is None:
             file = self._anonymous("pixels")
-            self.store = Store(file, slots, partial(_make_room_in_memory, limit))
+            self.store = Store(file, slots, _RoomInMemory(limit))
         else:
             file = cache_folder.open_file(folder, name, contents)
             make_room = partial(cache_folder.make_room, folder, limit, _GROWTH)
@@ -63,11 +64,11 @@ class PixelCache:
         return xxhash.xxh3_128_digest(recipe + stamp)
 
     def find(self, key: bytes) -> int:
-        return self.store.find(key, verify=self._lasting)
+        return self.store.find(key, on_disk=self._lasting)
 
     def put(self, key: bytes, picture: Picture) -> int:
         try:
-            offset = self.store.put(key, picture, verify=self._lasting)
+            offset = self.store.put(key, picture, on_disk=self._lasting)
         except OSError as error:
             log.warning("The cache cannot grow (%s); the other images are decoded as usual.", error.strerror)
             offset = 0
@@ -91,8 +92,16 @@ def offsets_in(memo: MappedFile) -> Indices:
     return memo.view(1).view(np.int64)
 
 
-def _make_room_in_memory(limit: int | None, file: MappedFile, size: int) -> bool:
-    most = (available_memory() + file.size) // 4 if limit is None else limit
-    if size <= most:
-        file.grow(min(size + _GROWTH, most) & ~7)
-    return size <= file.size
+class _RoomInMemory:
+    """Looks at the free memory after every few records. The file grows in leaps, since pages cost only once written."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit, self._granted = limit, 0
+
+    def __call__(self, file: MappedFile, size: int) -> bool:
+        if size > self._granted:
+            most = ((available_memory() + size) // 4 if self._limit is None else self._limit) & ~7
+            self._granted = min(size + _GROWTH, most)
+            if file.size < self._granted:
+                file.grow(min(_LEAP * self._granted, most))
+        return size <= self._granted

@@ -57,6 +57,8 @@ def lock_path(folder: Path, name: str) -> str:
 
 def make_room(folder: Path, limit: int | None, growth: int, file: MappedFile, size: int) -> bool:
     """Grow the file, deleting idle caches as needed. With no limit, the folder may take a quarter of the free disk."""
+    if size <= file.size:
+        return True
     with _locked(folder):
         present = entries(folder)
         total = sum(entry.size for entry in present)

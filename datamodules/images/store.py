@@ -53,8 +53,8 @@ class Store:
     def used(self) -> int:
         return self.floor or self._word(_END)
 
-    def find(self, key: bytes, verify: bool) -> int:
-        """The record's offset, or 0. `verify` catches what a power cut left half written."""
+    def find(self, key: bytes, on_disk: bool) -> int:
+        """The record's offset, or 0. On a disk, a checksum catches what a power cut left half written."""
         for slot in self._probe(key):
             offset = self._word(slot)
             if not offset:
@@ -63,21 +63,24 @@ class Store:
             if len(head) == _HEAD.size and head.startswith(key):
                 _, checksum, *layout = _HEAD.unpack(head)
                 length = layout[kernel.STORED_HEIGHT] * layout[kernel.STORED_WIDTH] * layout[kernel.CHANNELS]
-                if not verify or checksum == _checksum(layout, self._pixels(offset + _HEAD.size, length)):
+                if not on_disk or checksum == _checksum(layout, self._pixels(offset + _HEAD.size, length)):
                     return offset
         return 0
 
-    def put(self, key: bytes, picture: Picture, verify: bool) -> int:
+    def put(self, key: bytes, picture: Picture, on_disk: bool) -> int:
         """The new record's offset, or 0 if there is no room."""
         with self._locked():
             offset = self._word(_END) or _SLOTS + _WORD.size * self._slots
             end = offset + _HEAD.size + -(-picture.pixels.size // _ALIGNMENT) * _ALIGNMENT
-            if self.floor or (end > self.file.size and not self._make_room(self.file, end)):
+            if self.floor or not self._make_room(self.file, end):
                 return 0
             self.file.write(_END, _WORD.pack(end))
         layout = picture.layout(offset + _HEAD.size)
-        self.file.write(offset + _HEAD.size, picture.pixels)
-        self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if verify else 0, *layout))
+        if on_disk:
+            self.file.write(offset + _HEAD.size, picture.pixels)
+        else:  # the system lets only one thread at a time write to a file, but all of them fill its mapping
+            self._pixels(offset + _HEAD.size, picture.pixels.size)[:] = picture.pixels.reshape(-1)
+        self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if on_disk else 0, *layout))
         with self._locked():
             if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
                 self.file.write(free, _WORD.pack(offset))
