@@ -27,12 +27,13 @@ from datamodules.sampling.buckets import nearest_buckets, usual_buckets
 from datamodules.sampling.order import Order
 from datamodules.sampling.torch_sampler import TorchSampler
 from datamodules.sampling.weights import balanced, sample_weights
-from datamodules.table import ImageColumn, Items, Table
+from datamodules.table import Arrays, ImageColumn, Items, Table
 from datamodules.table.columns import Rows
 
 log = logging.getLogger(__name__)
 
 _HEADER_BYTES = 16 << 10
+_SIZES_TO_LOOK_AT = 16
 _MASKS_TO_JUDGE, _MASKS_TO_LOOK_AT = 32, 1000  # most may be empty, as in medical sets
 
 
@@ -100,6 +101,17 @@ def order(options: Options, dataset: Samples, training: bool) -> Order:
             "A sampler of your own would read remote data at random. Use sample_weights, or copy it here."
         )
     return replace(plain, draw=TorchSampler(options.sampler, dataset))
+
+
+def common_size(table: Table) -> Size | None:
+    """The size of the images, if a sample of them agree on one."""
+    if not len(table) or IMAGE not in table.images:
+        return None
+    rows = table.rows_at(np.linspace(0, len(table) - 1, _SIZES_TO_LOOK_AT).astype(np.int64))
+    column = table.images[IMAGE]
+    found = np.array([column.pixels.shape[1:3]]) if isinstance(column, Arrays) else _sizes_of(column, rows)
+    sizes = {(height, width) for height, width in found.tolist()} - {(1, 1)}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _check_masks(table: Table, mask_format: MaskFormat) -> None:

@@ -187,7 +187,8 @@ class DataModule(Configured):
         own, other = (self.train_transform, self.eval_transform)[:: 1 if training else -1]
         if own is not None or (usual := self.usual(table)) is None:
             return own
-        return usual.transform(training, height_and_width(self.image_size), other, geometry=not self.buckets)
+        native = partial(assembly.common_size, table)
+        return usual.transform(training, height_and_width(self.image_size), other, not self.buckets, native)
 
     def _usual_size(self, table: Table) -> tuple[int, int]:
         return height_and_width(self.image_size) or (self.usual(table) or Usual()).size

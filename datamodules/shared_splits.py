@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError
 from datamodules.fields import ID, IMAGE
 from datamodules.hashing import Hashes, hash_strings
-from datamodules.splits import Flags, groups_in
+from datamodules.splits import Flags, groups_in, unit_keys
 from datamodules.table import Files, Table
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,9 @@ GroupBy = str | Callable[[str], object] | None
 _MOVES = (("train", "test"), ("val", "test"), ("train", "val"))
 
 
-def without_leaks(modules: Sequence[Mapping[str, Table]], group_by: GroupBy) -> list[dict[str, Table]]:
-    """Each module's tables, with what another module holds out moved to that split."""
-    result = [dict(tables) for tables in modules]
+def without_leaks(modules: Sequence[tuple[Mapping[str, Table], GroupBy]], group_by: GroupBy) -> list[dict[str, Table]]:
+    """Each module's tables, with what another module holds out moved to that split. Each has its own groups too."""
+    result = [(dict(tables), own_groups) for tables, own_groups in modules]
     keys: list[Callable[[Table], Hashes]] = [_files, *([partial(groups_in, group_by=group_by)] if group_by else [])]
     moved = 0
     for source, target in _MOVES:
@@ -34,18 +34,19 @@ def without_leaks(modules: Sequence[Mapping[str, Table]], group_by: GroupBy) -> 
             moved += count
     if moved:
         log.info("%d samples share an image or a group with another module's val or test, and go there too.", moved)
-    return result
+    return [tables for tables, _ in result]
 
 
 def _follow_others(
-    modules: list[dict[str, Table]], source: str, target: str, keys_of: Callable[[Table], Hashes]
+    modules: list[tuple[dict[str, Table], GroupBy]], source: str, target: str, keys_of: Callable[[Table], Hashes]
 ) -> int:
-    held = {number: keys_of(tables[target]) for number, tables in enumerate(modules) if target in tables}
+    held = {number: keys_of(tables[target]) for number, (tables, _) in enumerate(modules) if target in tables}
     moved = 0
-    for number, tables in enumerate(modules):
+    for number, (tables, own_groups) in enumerate(modules):
         others = [keys for other, keys in held.items() if other != number]
         if others and source in tables and (shared := np.isin(keys_of(tables[source]), np.concatenate(others))).any():
-            moved += _move(tables, source, target, shared)
+            units = unit_keys(tables[source], own_groups)
+            moved += _move(tables, source, target, np.isin(units, units[shared]))
     return moved
 
 

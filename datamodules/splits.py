@@ -126,7 +126,7 @@ class _Units:
     """The groups of rows that must stay together, class by class and in the order of their hashes."""
 
     def __init__(self, table: Table, options: Options) -> None:
-        keys = _unit_keys(table, options.group_by)
+        keys = unit_keys(table, options.group_by)
         labels = table.class_indices if options.stratify else None
         self.stratified = labels is not None
         self._unit_of: Rows | None = None
@@ -207,7 +207,7 @@ def _by_label_and_hash(labels: Rows, hashes: Hashes) -> npt.NDArray[np.unsignedi
     return hashes.astype(np.min_scalar_type(len(hashes)))
 
 
-def _unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:
+def unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:
     """Equal for rows that share an image or a group, directly or through other rows."""
     images = table.hashes(IMAGE if IMAGE in table.images else ID)
     if group_by is None:

@@ -57,6 +57,10 @@ class Given:
         return Recipe.of(parse(self.transform)).fixed_size
 
     @property
+    def resizes(self) -> bool:
+        return bool(self._having(Role.SIZES))
+
+    @property
     def shorter_side(self) -> Size | None:
         """As a square, if the last step that sizes is a resize of that side."""
         last = next(reversed(self._having(Role.SIZES)), None)

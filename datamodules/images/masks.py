@@ -52,7 +52,7 @@ class MaskFormat:
             return Picture.of(pack(self._look_up(plain[..., 0], lossy=False) if self.ids else plain[..., 0], self.wide))
         image = open_image(data)
         lossy = image.format == "JPEG" or data[12:16] == b"VP8 "
-        if _is_drawn_in_alpha(image):
+        if not self.colours and _is_drawn_in_alpha(image):
             values = np.asarray(image.getchannel("A"))
         elif self.colours or len(image.getbands()) > 1:
             rgb = np.asarray(image.convert("RGB"))
@@ -76,7 +76,7 @@ class MaskFormat:
         nearest = np.searchsorted((known[:-1] + known[1:]) / 2, values)
         strays = values[known[nearest] != values]
         # With nothing near white, the greys are no edges: the whole drawing would vanish.
-        blurred = nearest.any() if self.black_and_white else lossy
+        blurred = lossy or (self.black_and_white and nearest.any())
         if len(strays) and not blurred:
             stray = int(strays[0])
             raise DataError(f"{as_colour(stray) if self.colours else stray} is in the mask but not in mask_values")
@@ -93,7 +93,10 @@ def _is_drawn_in_alpha(image: Image.Image) -> bool:
 
 def _is_drawn_in_greys(image: Image.Image) -> bool:
     """Whether a palette is only how the file stores its greys, as in a GIF, where white may be number 1."""
-    if image.mode != "P" or image.getextrema()[1] == 255:
+    if image.mode != "P":
+        return False
+    highest = image.getextrema()[1]
+    if highest == 255 or (highest == 0 and len(image.getpalette() or ()) == 3 * 256):
         return False
     rgb = np.asarray(image.convert("RGB"))
     return bool((rgb == rgb[..., :1]).all())

@@ -1,6 +1,6 @@
 """The recipes that apply when the user gives no transform."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,8 +39,13 @@ class Usual:
             return self
         return replace(self, size=size, exact=False, padding=round(self.padding * min(size) / min(self.size)))
 
-    def transform(self, training: bool, size: Size | None, other: Any, geometry: bool) -> Any:
-        """It follows the user's `other` transform, if there is one, so that both give the model the same."""
+    def transform(
+        self, training: bool, size: Size | None, other: Any, geometry: bool, native: Callable[[], Size | None]
+    ) -> Any:
+        """It follows the user's `other` transform, if there is one, so that both give the model the same.
+
+        `native` finds the images' own size, if they have one in common.
+        """
         given = Given.of(other)
         given.warn_of_unknown_steps()
         if given.followable and size is None and not training:
@@ -49,8 +54,10 @@ class Usual:
         conversions = [given.conversions()] if given.followable else [*[v2.RGB()] * (len(self.mean) == 3), *usual]
         flip = [v2.RandomHorizontalFlip()] * (training and self.flip)
         size = size or given.size or given.shorter_side
-        if given.followable and size is None and not self.exact:  # the images set the size, in training too
-            return v2.Compose([*flip, given.without_chance(self.centre)])
+        if given.followable and size is None and geometry and not given.unknown:
+            if given.resizes:
+                return v2.Compose([*flip, given.without_chance(self.centre)])
+            size = native()
         return v2.Compose([*(self.sized(size)._geometry(training) if geometry else []), *flip, *conversions])
 
     def _geometry(self, training: bool) -> list[Any]:

@@ -119,7 +119,7 @@ def _are_lists(cells: set[str]) -> bool:
             f"The label {printed[0]!r} could be a class's name, two classes or two numbers. "
             'Set label_type="class", "multilabel" or "regression".'
         )
-    return len(printed) == len(cells) or any(re.search("['\",]", each) for each in printed)
+    return len(printed) == len(cells) or not all(re.fullmatch(r"\[[^'\",\d]+\]", each) for each in printed)
 
 
 def _unprinted(value: Any) -> Any:

@@ -23,14 +23,16 @@ def state_in_checkpoint(path: PathLike) -> Mapping[str, Any]:
         with fsspec.open(os.fspath(path), expand=False) as file, zipfile.ZipFile(file) as archive:
             pickled = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
             checkpoint = _PlainValues(archive.open(pickled)).load()
-    except (OSError, zipfile.BadZipFile, StopIteration):  # a sharded one is a folder
+    except (OSError, zipfile.BadZipFile, StopIteration, pickle.UnpicklingError):  # a sharded one is a folder
         log.warning("Cannot look up the classes that %s was trained on.", without_secrets(os.fspath(path)))
         return {}
     return next((each for each in checkpoint.values() if isinstance(each, Mapping) and is_our_state(each)), {})
 
 
 class _PlainValues(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "getattr":  # how a nested class is named
+            return lambda *_: _Ignored
         return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Ignored
 
     def persistent_load(self, storage: object) -> None:

@@ -49,7 +49,8 @@ class DatasetDataModule(DataModule):
 
     def _transform(self, split: str, table: Table) -> Any:
         transform = super()._transform(split, table)
-        other = self.eval_transform if split == "train" else self.train_transform
+        # A training dataset may have transforms of its own, but bare pixels have none.
+        other = self.train_transform if split != "train" else self.eval_transform if table.images else None
         if transform is not None or other is None:
             return transform
         given = Given.of(other)

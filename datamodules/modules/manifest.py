@@ -44,7 +44,7 @@ class ManifestDataModule(DataModule):
         tables = {split: self._manifest(split, each).read(self.skipped) for split, each in given.items()}
         if "train" not in tables or (self.columns or {}).get("split", "") is None:
             return tables
-        own = own_splits(tables["train"])
+        own = own_splits(tables.pop("train"))
         if twice := [split for split in own if given.get(split, self.train) != self.train]:
             raise DataError(
                 f"The split column of {self.train} has {twice[0]} rows, but {twice[0]}= names other data. "

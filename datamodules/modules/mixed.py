@@ -91,9 +91,8 @@ class MixedDataModule(DataModule):
             part._adopt(part._read_catalogue())
             if part.streams:
                 raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
-        for part, tables in zip(
-            self._parts, without_leaks([part.tables for part in self._parts], self.group_by), strict=True
-        ):
+        agreed = without_leaks([(part.tables, part.group_by) for part in self._parts], self.group_by)
+        for part, tables in zip(self._parts, agreed, strict=True):
             if part.tables["predict"] is part.tables.get("test"):
                 tables["predict"] = tables["test"]
             part._adopt(Catalogue(tables))

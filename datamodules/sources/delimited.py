@@ -52,7 +52,7 @@ def _rows(path: Path, lines: Iterable[str], layout: Layout) -> Iterator[tuple[in
     quoting: Any = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=layout.spaced, quoting=quoting, strict=True)
     path_end, delimiter = f"(?:{SUFFIX_PATTERN})", re.escape(layout.delimiter)
-    swallowed = re.compile(rf"[\r\n][^\r\n]*{path_end}{delimiter}|{delimiter}[^\r\n{delimiter}]*{path_end}[\r\n]", re.I)
+    swallowed = re.compile(rf"[\r\n][^\r\n]*{path_end}{delimiter}|{delimiter} ?\S*{path_end}[\r\n]", re.I)
     start = layout.line
     try:
         for row in reader:

@@ -61,7 +61,11 @@ def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
         # An empty folder keeps its index; one that holds only other files, such as annotations, is no class.
         if files or not everything:
             found.setdefault(composed(each.name), []).extend(files)
+        else:
+            log.info("%s holds no images, so it is no class.", each)
     loose = [name for name in listing.walk(root, below(folder), deep=False) if accepts(root, name)]
+    if any(found.values()):
+        loose = [name for name in loose if not name.lower().endswith(".svg")]  # a chart of the data
     if loose and any(found.values()):
         raise DataError(
             f"{folder} has class folders, but also files in no class: {some(loose)}. "

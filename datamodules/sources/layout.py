@@ -13,6 +13,7 @@ _DELIMITERS = ("\t", ";", ",", "|", " ")
 _PATH_FIRST = re.compile(rf"(.*?(?:{SUFFIX_PATTERN}))(?:\s+(.*))?", re.IGNORECASE)
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")  # Chinese and Japanese have no spaces
 _WORDS_IN_A_CAPTION = 4
+_STEM = re.compile(r"[a-z0-9_-]+")
 _FILE_NAME = re.compile(r".*\S([/\\]\S.*|\.[A-Za-z]\w{1,4})")
 
 
@@ -110,10 +111,12 @@ def is_wordy(text: str) -> bool:
 
 
 def _is_record(row: Row, known: Row, below: list[Row]) -> bool:
+    names_a_file = any(_STEM.fullmatch(cell) for cell, other in zip(row, known, strict=False) if is_image_name(other))
+
     def is_a_value(at: int, cell: str, other: str) -> bool:
         if is_image_name(other):
             return cell.isdecimal() or bool(_FILE_NAME.fullmatch(cell))
         repeats = bool(cell) and any(each[at : at + 1] == [cell] for each in below)
-        return repeats or bool(NUMBER.fullmatch(cell)) or (is_wordy(cell) and is_wordy(other))
+        return repeats or bool(NUMBER.fullmatch(cell)) or (names_a_file and is_wordy(cell) and is_wordy(other))
 
     return any(map(is_a_value, range(len(row)), row, known))

@@ -16,8 +16,7 @@ from datamodules.table import Files, Values, unique_ids
 log = logging.getLogger(__name__)
 
 _LITTER = frozenset(
-    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
-    "folder.ico|favicon.ico".split("|")
+    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini".split("|")
 )
 _NOT_PICTURES = (
     ".txt",
@@ -33,7 +32,7 @@ _NOT_PICTURES = (
     ":zone.identifier",
 )
 # Pillow reads some of these. The others count too, so that loading reports them.
-_RARE_PICTURES = tuple(".tga .ico .pcx .dds .qoi .j2k .jpx .dib .sgi .dcm .dicom .exr .svg".split())
+_RARE_PICTURES = tuple(".tga .pcx .dds .qoi .j2k .jpx .dib .sgi .dcm .dicom .exr .svg".split())
 # Camera raw files are TIFFs inside, which Pillow would read as their thumbnails.
 _RAW = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2")
 _SIGNATURES = re.compile(
@@ -75,9 +74,13 @@ def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
     return sorted(visit(below and f"{below}/", frozenset((each.st_dev, each.st_ino) for each in outer)), key=composed)
 
 
+def is_rare_picture(name: str) -> bool:
+    return name.lower().endswith(_RARE_PICTURES)
+
+
 def is_picture(root: Path, name: str) -> bool:
     """By the name where that tells, and else by the first bytes."""
-    if is_image_name(name) or name.lower().endswith(_RARE_PICTURES):
+    if is_image_name(name) or is_rare_picture(name):
         return True
     if name.lower().endswith(_NOT_PICTURES) or not (root / name).is_file():
         return False

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, some
-from datamodules.fields import SUFFIX_PATTERN, is_image_name
+from datamodules.fields import IMAGE_SUFFIXES, SUFFIX_PATTERN, is_image_name
 from datamodules.sources import listing
 from datamodules.table import Files
 from datamodules.table.columns import Arrow
@@ -54,9 +54,11 @@ def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arr
     """The first of the folders that has most of the files, and the paths from it. They may be `bare` of extensions."""
     first = paths[:_PATHS_TO_TRY]
 
+    endings = ["", *(case(each) for each in IMAGE_SUFFIXES for case in (str.lower, str.upper))] if bare else [""]
+
     def count(folder: Path, tried: Arrow) -> int:
-        files = with_suffixes(Files(str(folder), tried)) if bare else Files(str(folder), tried)
-        return sum(os.path.isfile(files.path(row)) for row in range(len(files)))
+        names = filter(None, tried.to_pylist()) if folder.is_dir() else ()
+        return sum(any(os.path.isfile(f"{folder / name}{ending}") for ending in endings) for name in names)
 
     if pc.all(pc.starts_with(first, "/")).as_py() and not count(folders[0], first):
         # Some lists start each path with "/", and mean the root.

@@ -58,9 +58,7 @@ def read_pairs(
 def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, tuple[Path, dict[str, Path]]]:
     """Each split's folder for each field. Splits may be above those, as in `train/images`, or within them."""
     found = _find_folders(root, folders)
-    # "images" may be just one of the folders of captioned pictures.
-    others = [each for each in listing.subfolders(root) if found and each not in found.values()]
-    if found.keys() <= {IMAGE} and IMAGE not in (folders or {}) and any(map(_has_captions, (root, *others))):
+    if found.keys() <= {IMAGE} and IMAGE not in (folders or {}) and _captions_are_in_root(root, found.get(IMAGE)):
         found = {IMAGE: root}
     elif IMAGE not in found and (outer := listing.split_folders(root, lambda folder: True)):
         listing.mention_the_rest(root, outer.values())
@@ -75,6 +73,19 @@ def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, 
     return {
         split: (root, {field: each[split] for field, each in inner.items() if split in each}) for split in inner[IMAGE]
     }
+
+
+def _captions_are_in_root(root: Path, images: Path | None) -> bool:
+    if _has_captions(root):
+        return True
+    if images and (
+        others := [each.name for each in listing.subfolders(root) if each != images and _has_captions(each)]
+    ):
+        raise DataError(
+            f"{root} has captioned images in {some(others)} as well as in {images.name!r}. "
+            f'Set folders={{"image": "{images.name}"}} for that folder alone, or {{"image": "."}} for all.'
+        )
+    return False
 
 
 def _has_captions(folder: Path) -> bool:
@@ -131,11 +142,14 @@ def _match(root: Path, layout: dict[str, Path], encoding: str, skipped: Skipped,
 def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] = _TEXT_SUFFIXES) -> dict[str, str]:
     found: dict[str, str] = {}
     prefix = os.path.relpath(folder, root)
-    for name in listing.walk(folder):
+    for name in sorted(listing.walk(folder), key=listing.is_rare_picture):
         if listing.is_picture(folder, name) if field in IMAGE_FIELDS else name.lower().endswith(suffixes):
             stem = os.path.splitext(composed(name))[0]
             stem = os.path.splitext(stem)[0] if is_image_name(stem) and field != IMAGE else stem  # "1.png.txt"
             path = os.path.normpath(os.path.join(prefix, name))
-            if found.setdefault(stem, path) != path:
+            # A depth map or a drawing may lie beside the image.
+            if found.setdefault(stem, path) != path and not (
+                listing.is_rare_picture(name) and is_image_name(found[stem])
+            ):
                 raise DataError(f"{root / found[stem]} and {root / path} have the same stem. Rename or remove one.")
     return found

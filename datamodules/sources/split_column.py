@@ -18,8 +18,9 @@ def own_splits(table: Table) -> dict[str, Table]:
     array = (
         column.array.cast(column.array.type.value_type) if pa.types.is_dictionary(column.array.type) else column.array
     )
-    if not is_text(array) or len(written := pc.unique(array)) == 1:
+    if not is_text(array):
         return {"train": table}
+    written = pc.unique(array)
     splits = np.array([split_named(each or "") or "" for each in written.to_pylist()])
     if not all(splits):
         raise DataError(

@@ -4,7 +4,7 @@ import copy
 import logging
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets.vision import StandardTransform
 
 from datamodules.errors import OptionError, some
@@ -38,11 +38,11 @@ def _steadied(data: Any, unknown: set[str], twins: dict[int, Any]) -> Any:
     """Adds the names of the steps that it cannot judge to `unknown`."""
     if id(data) in twins:
         return twins[id(data)]
-    twin = twins[id(data)] = copy.copy(data)
+    twin = twins[id(data)] = _copied(data)
     if isinstance(data, ConcatDataset):
         twin.datasets = [_steadied(each, unknown, twins) for each in data.datasets]
     for name, value in getattr(data, "__dict__", {}).items():
-        if isinstance(value, Dataset):
+        if isinstance(value, Dataset) or (isinstance(data, Subset) and name == "dataset"):
             vars(twin)[name] = _steadied(value, unknown, twins)
         elif _is_transform(name, value):
             wrapped = isinstance(value, StandardTransform)  # as torchvision's sets keep theirs a second time
@@ -50,6 +50,14 @@ def _steadied(data: Any, unknown: set[str], twins: dict[int, Any]) -> Any:
             steady = given.without_chance(Usual.centre, keep_unknown=True)
             vars(twin)[name] = StandardTransform(steady, value.target_transform) if wrapped else steady
             unknown.update(given.unknown)
+    return twin
+
+
+def _copied(data: Any) -> Any:
+    if not hasattr(type(data), "__getattr__"):
+        return copy.copy(data)
+    twin = object.__new__(type(data))  # copy would ask the empty twin, which forwards to what it has not yet
+    vars(twin).update(vars(data))
     return twin
 
 

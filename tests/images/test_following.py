@@ -69,6 +69,7 @@ def test_albumentations_comes_last(tmp_path):
     ("evaluate", "size"),
     [
         (v1.ToTensor(), (30, 40)),
+        ([lambda image: image.resize((224, 224)), v1.ToTensor()], (224, 224)),
         ([v1.Resize(24), v1.ToTensor(), v1.Normalize(0.5, 0.5)], (24, 24)),
         (
             albumentations.Compose(

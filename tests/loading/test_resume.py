@@ -197,11 +197,18 @@ def test_other_data_is_evaluated_under_the_checkpoints_classes(changing, tmp_pat
         assert (module.classes, column(module, "label", "val")) == (["a", "b", "c"], [2])
 
 
+class Outer:
+    class Nested:
+        pass
+
+
 def test_the_classes_are_found_in_any_checkpoint(changing, tmp_path):
     other = write(tmp_path / "other", {"c.jpg": jpeg(1), "list.csv": "c.jpg,c"})
     module, saved = ManifestDataModule(val=other / "list.csv", image_size=16), torch.load("saved.ckpt")
     with fsspec.open("memory://objects.ckpt", "wb") as file:
-        torch.save({**saved, "notes": [tmp_path, np.arange(3), Counter("ab"), {signal.SIGINT: Recorder}]}, file)
+        torch.save(
+            {**saved, "notes": [tmp_path, np.arange(3), Counter("ab"), Outer.Nested(), {signal.SIGINT: Recorder}]}, file
+        )
     trainer().validate(Recorder(), module, "memory://objects.ckpt", weights_only=False)
     assert module.classes == ["a", "b", "c"]
 

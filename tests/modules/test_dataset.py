@@ -167,6 +167,29 @@ def test_validation_is_spared_augmentation_under_any_name_and_wrapper(tmp_path, 
     assert "random numbers" not in caplog.text
 
 
+class Forwarding(Wrapper):
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Ducklike:
+    def __init__(self):
+        self.transform = v2.RandomErasing(1, value=9)
+
+    def __getitem__(self, index):
+        return self.transform(torch.zeros(3, 16, 16)), 0
+
+
+def test_validation_is_spared_augmentation_behind_odd_wrappers():
+    module = DatasetDataModule(Forwarding(Subset(Ducklike(), range(9)), tfms=torch.clone), val_split=3)
+    assert (module.first_batch("train").max(), module.first_batch("val").max()) == (9, 0)
+
+
+def test_a_dataset_is_trained_on_as_it_is_when_only_evaluation_has_a_transform():
+    module = DatasetDataModule([torch.ones(1, 2, 2)], eval_transform=v2.Normalize([1], [1]))
+    assert module.first_batch().min() == 1
+
+
 def test_draws_that_cannot_be_taken_out_of_validation_are_reported(caplog):
     DatasetDataModule(Wrapper(list(zip(X)), tfms=torch.rand_like), val_split=2).first_batch("val")
     assert "Wrapper draws random numbers in __getitem__" in caplog.text

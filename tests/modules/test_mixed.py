@@ -71,6 +71,13 @@ def test_images_that_modules_share_stay_in_one_split(tmp_path, parts):
     assert all(set(Counter(each).values()) == {2} for each in names)
 
 
+def test_a_modules_own_groups_move_whole(parts):
+    grouped = parts[0].with_options(group_by=r"(\d)\.jpg", val_split=0.2)
+    module = MixedDataModule([grouped, parts[0].with_options(val_split=3)])
+    train, val = ({id[-5] for id in module.tables[split].take("id") if id[0] == "0"} for split in ("train", "val"))
+    assert (train & val, len(val) > 2) == (set(), True)
+
+
 def test_groups_that_modules_share_stay_in_one_split(parts):
     module = MixedDataModule(parts, group_by=r"(\d)\.jpg", val_split=0.3)
     train, val = ({id[-5] for id in module.tables[split].take("id")} for split in ("train", "val"))

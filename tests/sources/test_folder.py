@@ -94,7 +94,10 @@ def test_classes_with_a_splits_word_in_them(tmp_path, classes):
 
 def test_rare_formats_are_read_or_reported(tmp_path):
     read = {"a/1.tga": encode(photo(0), "TGA"), "a/bitmap": encode(photo(0), "BMP"), "c/1.pcx": encode(photo(0), "PCX")}
-    module = folder(write(tmp_path, {**read, "b/1.dcm": bytes(128) + b"DICM", "folder.ico": "x"}), on_error="skip")
+    module = folder(
+        write(tmp_path, {**read, "b/1.dcm": bytes(128) + b"DICM", "chart.svg": "x", "a/folder.ico": "x"}),
+        on_error="skip",
+    )
     assert (ids(module.predict_dataloader()), list(module.skipped)) == (list(read), ["b/1.dcm"])
     assert module.classes == ["a", "b", "c"]
 

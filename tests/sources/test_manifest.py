@@ -135,6 +135,7 @@ def test_raw_tsv_keeps_its_quotes_and_csv_numbers_are_numbers():
         (["1", "0", "1"], {"classes": ["no", "yes"]}, [1, 0, 1], ["no", "yes"]),
         (["a b", "b", ""], {"label_type": "multilabel"}, [[1, 1], [0, 1], [0, 0]], ["a", "b"]),
         (["\"['a', 'b']\"", "['b']", "[]"], {}, [[1, 1], [0, 1], [0, 0]], ["a", "b"]),
+        (["[1 2]", "0", "[2]"], {}, [[0, 1, 1], [1, 0, 0], [0, 0, 1]], ["0", "1", "2"]),
         (["[unknown]", "cat", "cat"], {}, [0, 1, 1], ["[unknown]", "cat"]),
         (['"(0, 2)"', '"(4, 6)"', '"(0, 2)"'], {"label_type": "class"}, [0, 1, 0], ["(0, 2)", "(4, 6)"]),
         (['"(0, 2)"'] * 3, {"classes": ["(4, 6)", "(0, 2)"]}, [1, 1, 1], ["(4, 6)", "(0, 2)"]),
@@ -302,6 +303,14 @@ def test_a_split_column_under_other_options():
         read(named.to_csv(), val="part.csv").setup()
 
 
+def test_rows_for_testing_are_never_trained_on():
+    assert read("image,split\nimg/a.png,val\nimg/ü.png,test\n", val_split=None).tables.keys() == {
+        "val",
+        "test",
+        "predict",
+    }
+
+
 def test_each_of_several_manifests_finds_its_images_though_some_are_gone(tmp_path):
     write(tmp_path, {"train/1.png": png(1), "val/1.png": png(2), "train.csv": "0.png\n1.png\n", "val.csv": "1.png\n"})
     seen = rows(ManifestDataModule(["train.csv", "val.csv"], **PLAIN, on_error="skip").predict_dataloader())
@@ -313,6 +322,12 @@ def test_names_and_captions_without_a_header():
     assert read("".join(f"img/a.png,Acura RL Sedan {n % 196}\n" for n in range(600))).num_classes == 196
     assert read("img/a Boeing 707\nimg/a A300\n").dataset("train").classes == ["A300", "Boeing 707"]
     assert column(read("img/a.png\t一只狗在公园里奔跑玩耍\n"), "text") == ["一只狗在公园里奔跑玩耍"]
+
+
+def test_wordy_headers_and_captions_that_repeat_or_name_a_file():
+    assert len(column(read("img/a.png\ta red circle on a blue ground\n" * 5), "text")) == 5
+    header = "Name of file,Description of the picture\n"
+    assert column(read(header + 'img/a.png,"A cat on a mat, from 12.jpg\nShot in May"\n'), "id") == ["img/a.png"]
 
 
 def test_half_an_emoji():

@@ -91,7 +91,8 @@ def test_a_stray_folder_neither_hides_samples_nor_merges_splits(tmp_path, caplog
 
 
 def test_a_folder_named_images_among_other_captioned_folders(tmp_path):
-    assert column(read(tmp_path, "car/1.jpg car/1.txt images/1.jpg images/1.txt"), "id") == [
-        "car/1.jpg",
-        "images/1.jpg",
-    ]
+    module = read(tmp_path, "car/1.jpg car/1.txt images/1.jpg images/1.txt images/1.exr")
+    with pytest.raises(DataError, match="in 'car' as well as in 'images'"):
+        module.setup()
+    assert column(module.with_options(folders={"image": "."}), "id") == ["car/1.jpg", "images/1.jpg"]
+    assert column(module.with_options(folders={"image": "images"}), "id") == ["images/1.jpg"]
