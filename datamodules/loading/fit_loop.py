@@ -10,10 +10,12 @@ import math
 import traceback
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
@@ -27,6 +29,10 @@ def within_a_hook() -> bool:
     return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
+def within_evaluation() -> bool:
+    return any(isinstance(owner, _EvaluationLoop) for owner in _lightnings_callers())
+
+
 def evaluated_checkpoint() -> Any:
     """The path of the checkpoint that a calling Trainer is validating, testing or predicting with."""
     trainer = next((owner for owner in _lightnings_callers() if isinstance(owner, Trainer)), None)
@@ -38,6 +44,13 @@ def _lightnings_callers() -> Iterator[Any]:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if "lightning" in frame.f_code.co_filename:
             yield frame.f_locals.get("self")
+
+
+class Lockstep(NamedTuple):
+    """An epoch of so many steps, in which a loader that runs out either `cycles` or gives None."""
+
+    steps: int
+    cycles: bool
 
 
 class FitLoop:
@@ -57,6 +70,8 @@ class FitLoop:
         """
         fetcher = None
         for owner in _lightnings_callers():
+            if isinstance(owner, _EvaluationLoop):
+                return None
             if isinstance(owner, _DataFetcher):
                 fetcher = fetcher or owner
             elif isinstance(owner, _FitLoop):
@@ -83,6 +98,18 @@ class FitLoop:
     def has_one_loader(self) -> bool:
         return len(self._loop._combined_loader.flattened) == 1
 
+    @property
+    def can_conform(self) -> bool:
+        """Several loaders have a place in the epoch in common only if it has a known length."""
+        return self.has_one_loader or all(sized_len(each) is not None for each in self._loop._combined_loader.flattened)
+
+    @property
+    def lockstep(self) -> Lockstep | None:
+        """How the loop goes through several loaders at once."""
+        if self.has_one_loader or not self.can_conform:
+            return None
+        return Lockstep(int(self._loop.max_batches), self._loop._combined_loader._mode == "max_size_cycle")
+
     def belongs_to(self, trainer: Any) -> bool:
         return self._loop is trainer.fit_loop
 
@@ -95,7 +122,9 @@ class FitLoop:
     @property
     def processed(self) -> int | None:
         """Batches trained on since `start_counting`: fewer than were fetched, after an exception or a look ahead."""
-        return self._loop and int(self._loop.epoch_loop.batch_progress.total.processed - self._processed_before)
+        if self._loop is None or isinstance(self._loop._data_fetcher, _DataLoaderIterDataFetcher):
+            return None  # a step that fetches for itself may take several
+        return int(self._loop.epoch_loop.batch_progress.total.processed - self._processed_before)
 
     @property
     def epoch_is_spent(self) -> bool:
@@ -105,10 +134,10 @@ class FitLoop:
         batches = self._loop.epoch_loop.batch_progress
         return bool(batches.is_last_batch and batches.current.processed == batches.current.ready)
 
-    def unclaimed_state(self) -> dict[str, Any] | None:
-        """The loader's state from the checkpoint, which Lightning often neglects to load."""
+    def hand_over_states(self) -> None:
+        """Give the loaders their states from the checkpoint, which Lightning often neglects to do."""
         states, self._loop._combined_loader_states_to_load = self._loop._combined_loader_states_to_load, []
-        return states[0] if states else None
+        self._loop._combined_loader._load_state_dicts(states)
 
     @property
     def in_mid_epoch(self) -> bool:

@@ -1,24 +1,27 @@
 """The training loader: a new order at each pass, and a cursor that survives a restart."""
 
 from collections.abc import Iterator, Mapping
+from itertools import count, repeat
 from typing import Any
 
 from datamodules.errors import ResumeError
 from datamodules.fingerprint import Fingerprint
+from datamodules.hashing import digest
 from datamodules.loading.cursor import Cursor, is_our_state
-from datamodules.loading.fit_loop import FitLoop, within_a_hook
+from datamodules.loading.fit_loop import FitLoop, Lockstep, within_a_hook, within_evaluation
 from datamodules.loading.loader import Loader
-from datamodules.loading.plans import Pass
+from datamodules.loading.plans import Pass, TablePlan
 
 
 class TrainLoader(Loader):
     def __init__(self, cursor: Cursor, data: Fingerprint, *args: Any) -> None:
         super().__init__(*args)
         self._cursor, self._data = cursor, data
+        self._lockstep: Lockstep | None = None  # beside other loaders, the cursor counts the loop's steps
 
     def __iter__(self) -> Iterator[Any]:
         # This is the last call before Lightning decides that a fit has no epoch left to run.
-        if self._cursor.just_loaded and (loop := FitLoop.calling()) and loop.has_one_loader:
+        if self._cursor.just_loaded and (loop := FitLoop.calling()) and loop.can_conform:
             self._reopen_if_cut_short(loop)
         return self._iterate()
 
@@ -36,12 +39,12 @@ class TrainLoader(Loader):
 
     def before_epoch(self, loop: FitLoop) -> None:
         cursor, alone = self._cursor, loop.has_one_loader
-        if alone and (state := loop.unclaimed_state()):
-            self.load_state_dict(state)
-        steps = self._plan.count(self._pass())
+        loop.hand_over_states()
+        self._follow(loop)
+        steps = self._left(self._pass(), 0)
         if alone and steps is not None:
             loop.set_length(steps)
-        if alone and cursor.just_loaded and not self._conform(loop, steps):
+        if loop.can_conform and cursor.just_loaded and not self._conform(loop, steps):
             cursor.loop = loop
         elif steps is not None:
             cursor.open(loop)  # now, so that a checkpoint from the epoch's first hooks has the new epoch
@@ -59,7 +62,7 @@ class TrainLoader(Loader):
             loop.start_afresh()
             return True
         if cursor.saved and not cursor.saved["done"]:
-            left = self._plan.count(self._checked_pass(cursor), cursor.mark.position)
+            left = self._left(self._checked_pass(cursor), cursor.mark.position)
             if loop.go_on_from(None if steps is None or left is None else max(0, steps - left)):
                 return True
             cursor.end_epoch()
@@ -73,17 +76,44 @@ class TrainLoader(Loader):
     def _iterate(self) -> Iterator[Any]:
         loop, cursor = FitLoop.calling(), self._cursor
         self._pass()
-        if loop is None and (within_a_hook() or (cursor.loop and cursor.loop.running)):
+        if loop is None and (within_a_hook() or within_evaluation() or (cursor.loop and cursor.loop.running)):
             cursor = Cursor()  # someone is taking a look during a fit
+        else:
+            self._follow(loop)
         cursor.open(loop)
         which = self._checked_pass(cursor)
-        if cursor.mark.position and self._plan.count(which, cursor.mark.position) == 0:
+        if cursor.mark.position and self._left(which, cursor.mark.position) == 0:
             cursor.end_epoch()
             cursor.open(loop)
             which = self._checked_pass(cursor)
-        for step, batch in self._batches(which, cursor.mark.position):
+        start = cursor.mark.position
+        if loop and self._lockstep:
+            steps, cycles = self._lockstep
+            for taken, batch in zip(range(start + 1, steps + 1), self._laps(which, start, cycles), strict=False):
+                cursor.hand_over(taken, taken == steps)
+                yield batch
+            return
+        for step, batch in self._batches(which, start):
             cursor.hand_over(step.reached, step.last)  # first, because the consumer may never ask again
             yield batch
+
+    def _follow(self, loop: FitLoop | None) -> None:
+        self._lockstep = loop.lockstep if loop and isinstance(self._plan, TablePlan) else None
+
+    def _laps(self, which: Pass, taken: int, cycles: bool) -> Iterator[Any]:
+        """Batches without end, after the first so many. Each lap has an order of its own."""
+        assert isinstance(self._plan, TablePlan)
+        for lap in count() if cycles else [0]:
+            this = which._replace(epoch=digest(which.epoch, lap) >> 33) if lap else which
+            ends = self._plan.epoch(this).steps.ends[:, -1]
+            if taken < len(ends):
+                yield from (batch for _, batch in self._batches(this, int(ends[taken - 1]) if taken else 0))
+            taken = max(0, taken - len(ends))
+        yield from repeat(None)
+
+    def _left(self, which: Pass, position: int) -> int | None:
+        """The steps after a position."""
+        return self._lockstep.steps - position if self._lockstep else self._plan.count(which, position)
 
     def _pass(self, in_step: bool = True) -> Pass:
         """The pass that is under way, or else the next."""
@@ -104,11 +134,13 @@ class TrainLoader(Loader):
     def _checked_pass(self, cursor: Cursor) -> Pass:
         which = self._pass_of(cursor)
         order = self._plan.signature(which)
+        if self._lockstep:
+            order += f" in {self._lockstep.steps} steps of {self._plan.layout.ranks} × {self.batch_size}"
         if cursor.mark.position and order != cursor.order:
             raise ResumeError(
                 "The checkpoint is from the middle of an epoch whose order these options do not give. Keep shuffle, "
-                "sampler and sample_weights as they were, and with buckets, a batch sampler or remote data the batch "
-                "size and ranks too; or resume from the end of an epoch."
+                "sampler and sample_weights as they were, and with buckets, a batch sampler, remote data or several "
+                "loaders the batch size and ranks too; or resume from the end of an epoch."
             )
         cursor.seed, cursor.order = which.seed, order
         return which

@@ -9,9 +9,10 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from datamodules import DatasetDataModule, ManifestDataModule, ResumeError
+from datamodules import DatasetDataModule, ImageFolderDataModule, ManifestDataModule, ResumeError
 from tests.data import class_folders, column, folder, ids, jpeg, pixels, write
 from tests.training import Recorder, SaveAfter, fit, trainer
 
@@ -76,6 +77,47 @@ def check_all_resumes(run):
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_from_every_hook_and_chained(root, setup):
     check_all_resumes(lambda path, callbacks: fit(data(root, num_workers=0), path, callbacks=callbacks, **setup))
+
+
+class TakesSeveral(Recorder):
+    def training_step(self, batch):
+        given = [each for each in batch.values() if each is not None]
+        joined = {key: torch.cat([each[key] for each in given]) for key in ("image", "label")}
+        return super().training_step({**joined, "id": [id for each in given for id in each["id"]]})
+
+
+@pytest.mark.parametrize(("mode", "estimates"), [("max_size_cycle", False), ("max_size", True), ("min_size", False)])
+def test_several_training_loaders(root, mode, estimates):
+    def run(path, callbacks, **options):
+        loaders = {size: data(root, subset=size, num_workers=0).train_dataloader() for size in (5, 14, 10)}
+        options = {"max_epochs": 2, "callbacks": callbacks, **options}
+        return fit(CombinedLoader(loaders, mode), path, TakesSeveral(estimates), **options)
+
+    check_all_resumes(run)
+    sizes = {"max_size_cycle": [12, 9, 10, 7], "max_size": [12, 9, 6, 2], "min_size": [12, 9]}
+    assert list(map(len, run(None, []).seen["train"])) == 2 * sizes[mode]
+
+
+def test_validating_on_the_training_loader_does_not_move_it(root):
+    class Both(ImageFolderDataModule):
+        def val_dataloader(self):
+            return self.train_dataloader()
+
+    def run(path, callbacks):
+        module = Both(root, image_size=16, batch_size=4, val_split=3, as_tuple=None, num_workers=0)
+        return fit(module, path, callbacks=callbacks, max_epochs=2, val_check_interval=2, num_sanity_val_steps=1)
+
+    assert run(None, []).seen["train"] == fit(data(root), max_epochs=2).seen["train"]
+    check_all_resumes(run)
+
+
+def test_a_step_that_fetches_two_batches(root):
+    class TakesTwo(Recorder):
+        def training_step(self, dataloader_iter):
+            return sum(Recorder.training_step(self, next(dataloader_iter)[0]) for _ in range(2))
+
+    whole = fit(data(root), model=TakesTwo(), max_epochs=2, callbacks=[SaveAfter(1, "saved.ckpt")])
+    assert fit(data(root), "saved.ckpt", TakesTwo(), max_epochs=2).seen["train"] == whole.seen["train"][2:]
 
 
 @pytest.mark.parametrize("estimates", [False, True])
