@@ -65,6 +65,7 @@ class DataModule(Configured):
 
     def _forget(self) -> None:
         self._catalogue: Catalogue | None = None
+        self._setting_up = False
         self._datasets: dict[str, Samples] = {}
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
@@ -195,7 +196,9 @@ class DataModule(Configured):
 
     def _collate(self, split: str) -> Any:
         collate = Collate() if self.collate_fn is None else self.collate_fn
-        return collate.for_split(split == "train", self.num_classes) if isinstance(collate, Collate) else collate
+        if isinstance(collate, Collate):
+            return collate.for_split(split == "train", self.num_classes, self.ignore_index)
+        return collate
 
     def _order(self, split: str, dataset: Samples) -> Order:
         return assembly.order(self, dataset, split == "train")
@@ -256,9 +259,16 @@ class DataModule(Configured):
             self._adopt(self._catalogue)
 
     def _ready(self) -> Catalogue:
+        # A subclass's setup may use the data before it calls ours, or never call ours.
+        if self._catalogue is None and not self._setting_up:
+            self._setting_up = True
+            try:
+                self.prepare_data()
+                self.setup(None)
+            finally:
+                self._setting_up = False
         if self._catalogue is None:
-            self.prepare_data()
-            self.setup(None)
+            DataModule.setup(self)
         assert self._catalogue
         return self._catalogue
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from numbers import Number
 from typing import Any, ClassVar, Self
 
@@ -12,6 +13,7 @@ from torchvision.transforms import v2
 from datamodules.errors import OptionError
 from datamodules.fields import IMAGE, LABEL, MASK
 from datamodules.loading.workspace import Workspace
+from datamodules.options import Options
 
 Key = str | int | None  # a field's name, its place in a tuple, or None for a bare sample
 
@@ -30,7 +32,9 @@ class Collate:
             keys = dict.fromkeys(key for sample in samples for key in sample)
             return self.fields({key: [sample.get(key) for sample in samples] for key in keys})
         if _equally_long(samples) and not (isinstance(first, list) and _is_numeric(first)):
-            members = self._combined(dict(enumerate(zip(*samples, strict=True)))).values()
+            mask_at = next((at for at in range(1, len(first)) if _is_mask_of(first[0], first[at])), None)
+            places = (MASK if at == mask_at else at for at in range(len(first)))
+            members = self._combined(dict(zip(places, zip(*samples, strict=True), strict=True))).values()
             return first._make(members) if hasattr(first, "_make") and len(members) == len(first) else tuple(members)
         members = self._combined({None: samples}).values()
         return tuple(members) if len(members) > 1 else next(iter(members))
@@ -40,7 +44,7 @@ class Collate:
         batch = self._combined(fields)
         return {key: value for key, value in batch.items() if _is_text(value)} | batch
 
-    def for_split(self, training: bool, num_classes: int | None) -> "Collate":
+    def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> "Collate":
         return self
 
     def within(self, workspace: Workspace) -> Self:
@@ -86,7 +90,7 @@ class Collate:
             return self.tensors(key, [_as_tensor(each) for each in values])
         if all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values) and _has_tensors(first):
             return {key: self(values)}
-        if _equally_long(values) and isinstance(first[0], torch.Tensor | np.ndarray):
+        if _equally_long(values) and _has_tensors(first) and (isinstance(first, tuple) or _is_numeric(first[0])):
             return {key: list(self(values))}  # several views of one image, say
         return {key: values}
 
@@ -111,14 +115,20 @@ class Pad(Collate):
 
     only_stacks: ClassVar[bool] = False
     value: float = 0
-    ignore_index: int = 255
+    ignore_index: int | None = None  # for masks; None is the module's, or else 255
+
+    def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> Collate:
+        return replace(self, ignore_index=ignore_index) if self.ignore_index is None else self
 
     def tensors(self, key: Key, tensors: list[torch.Tensor]) -> dict[Key, Any]:
         if not tensors[0].ndim or any(each.ndim != tensors[0].ndim for each in tensors):
             return super().tensors(key, tensors)
         shape = np.max([each.shape for each in tensors], axis=0).tolist()
-        padded = self.workspace.images(len(tensors), shape, tensors[0].dtype)
-        padded.fill_(self.ignore_index if key == MASK else self.value)
+        padded = self.workspace.images(
+            len(tensors), shape, reduce(torch.promote_types, {each.dtype for each in tensors})
+        )
+        ignore_index = Options.ignore_index if self.ignore_index is None else self.ignore_index
+        padded.fill_(ignore_index if key == MASK else self.value)
         axes = slice(1, 3) if len(shape) == 3 else slice(0, 1)
         mask = torch.zeros(len(tensors), *shape[axes], dtype=torch.bool)
         for slot, tensor in enumerate(tensors):
@@ -157,7 +167,7 @@ class Mix(Collate):
         if self.mixup_alpha <= 0 and self.cutmix_alpha <= 0:
             raise OptionError("Mix needs mixup_alpha or cutmix_alpha above 0.")
 
-    def for_split(self, training: bool, num_classes: int | None) -> Collate:
+    def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> Collate:
         return replace(self, num_classes=self.num_classes or num_classes) if training else Collate()
 
     def _combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -165,6 +175,8 @@ class Mix(Collate):
         image, label = (IMAGE, LABEL) if IMAGE in batch and LABEL in batch else (0, 1)
         if label not in batch:
             raise OptionError(f"Mix needs the fields image and label, but the batch has {list(batch)}.")
+        if not isinstance(batch[image], torch.Tensor):
+            raise OptionError("Mix needs images of one size, as tensors. End the transform in a fixed size.")
         alphas = (v2.MixUp, self.mixup_alpha), (v2.CutMix, self.cutmix_alpha)
         mixers = [mixer(alpha=float(alpha), num_classes=self.num_classes) for mixer, alpha in alphas if alpha > 0]
         batch[image], batch[label] = v2.RandomChoice(mixers)(batch[image], batch[label])
@@ -177,11 +189,16 @@ def _is_text(value: object) -> bool:
 
 def _has_tensors(value: object) -> bool:
     """A dict without any is metadata, which is of more use as it is."""
-    return (
-        any(map(_has_tensors, value.values()))
-        if isinstance(value, Mapping)
-        else isinstance(value, torch.Tensor | np.ndarray)
-    )
+    if isinstance(value, Mapping | tuple | list):
+        return any(map(_has_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _is_mask_of(image: Any, value: Any) -> bool:
+    """Whether a tuple's member is a class id for each of the image's pixels."""
+    if not isinstance(image, torch.Tensor) or not isinstance(value, torch.Tensor):
+        return False
+    return image.ndim == 3 and value.shape == image.shape[1:] and not value.is_floating_point()
 
 
 def _equally_long(values: Sequence[Any]) -> bool:

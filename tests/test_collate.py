@@ -2,6 +2,7 @@ import numpy as np
 import torch
 from torchvision.transforms import v2
 
+from datamodules import DatasetDataModule
 from datamodules.collate import CenterCrop, Collate, Concatenate, Mix, Pad
 from tests.data import TO_FLOAT, class_folders, folder, jpeg, photo, write
 
@@ -47,6 +48,20 @@ def test_pad():
         [[1, 2], [3, -1]],
         [[True, True], [True, False]],
     )
+
+
+def test_masks_in_tuples_and_the_modules_ignore_index():
+    pairs = [(sample["image"], sample["mask"]) for sample in SAMPLES]
+    assert Pad()(pairs)[1].unique().tolist() == [1, 255]
+    assert CenterCrop()(pairs)[1].shape == (2, 4, 2)
+    module = DatasetDataModule(pairs, collate_fn=Pad(), ignore_index=-100)
+    assert module.first_batch()[1].unique().tolist() == [-100, 1]
+
+
+def test_mixed_numbers_and_nested_views():
+    assert Pad()([{"x": [1]}, {"x": [0.5, 2]}])["x"].tolist() == [[1, 0], [0.5, 2]]
+    large, small = Collate()([{"views": ([torch.ones(4)] * 2, [torch.ones(1)] * 3)}] * 5)["views"]
+    assert [each.shape for each in large + small] == [(5, 4)] * 2 + [(5, 1)] * 3
 
 
 def test_center_crop_and_concatenate():

@@ -76,3 +76,12 @@ def test_options_may_change_after_setup(tmp_path):
         data.with_options(batchsize=2)
     with pytest.raises(OptionError, match="subset="):
         data.train_dataset = []
+
+
+def test_a_subclass_may_use_the_data_in_a_setup_of_its_own(tmp_path):
+    class Counts(ImageFolderDataModule):
+        def setup(self, stage=None):
+            self.counted = self.num_classes
+
+    data = Counts(class_folders(tmp_path))
+    assert (len(data.train_dataloader()), data.counted) == (1, 3)

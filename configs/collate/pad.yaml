@@ -1,4 +1,3 @@
 # @package data.collate_fn
 _target_: datamodules.collate.Pad
 value: 0
-ignore_index: ${data.ignore_index}

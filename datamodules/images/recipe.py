@@ -1,5 +1,6 @@
 """A user's transform, compiled: runs of steps that the kernel knows, between steps that run unchanged."""
 
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from datamodules.images.picture import Picture, Size, as_image
 from datamodules.images.recognise import Transform, conversion, flatten, geometry, known_name
 
 _CHANGE_THE_TYPE = ("ToTensor", "ToDtype", "ConvertImageDtype", "ToPILImage")
+_TO_BYTES = ("ToImage", "PILToTensor")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Unchanged:
     def __call__(self, image: Any, seed: int) -> Any:
         # Seeding each step lets the images of a pair draw alike, whatever other steps one of them has.
         torch.default_generator.manual_seed(digest(seed, self.number))
+        if hasattr(self.transform, "transforms"):  # version 1's containers draw from Python's generator
+            random.seed(digest(seed, self.number))
         if self.marked and type(image) is torch.Tensor and image.ndim == 3:
             image = self.transform(tv_tensors.Image(image))
             return image.as_subclass(torch.Tensor) if isinstance(image, tv_tensors.Image) else image
@@ -135,15 +139,21 @@ def parse(transform: Any, takes: Form = Form.PIL) -> list[Part]:
     marked = False
     for number, each in enumerate(flatten(transform), start=1):
         steps = state and geometry(each, state)
-        after = state if steps else state and conversion(each, state)
+        after = state if steps else state and conversion(each, state, marked)
         parts.append(Part(each, number, tuple(replace(step, number=number) for step in steps or ()), after, marked))
         marked = known_name(each) == "ToImage" or (marked and known_name(each) != "ToPureTensor")
         if after or not state:
             state = after
         else:
             # The kernel reads bytes only, so it takes over again only if the step leaves bytes.
-            state = None if state.form is Form.FLOATS or known_name(each) in _CHANGE_THE_TYPE else Output(state.form)
+            state = None if state.form is Form.FLOATS or _changes_the_type(each) else Output(state.form)
     return parts
+
+
+def _changes_the_type(transform: Any) -> bool:
+    name = known_name(transform)
+    inner = getattr(transform, "transforms", ()) if name else ()
+    return name in _CHANGE_THE_TYPE or any(known_name(each) in _TO_BYTES or _changes_the_type(each) for each in inner)
 
 
 def size_after(passes: Sequence[Pass], size: Size | None) -> Size | None:

@@ -67,8 +67,11 @@ def geometry(transform: Any, before: Output) -> list[Step] | None:
     return None
 
 
-def conversion(transform: Any, before: Output) -> Output | None:
-    """The state of an image after a step that changes its type or colours in a way that the kernel has."""
+def conversion(transform: Any, before: Output, marked: bool) -> Output | None:
+    """The state of an image after a step that changes its type or colours in a way that the kernel has.
+
+    A `marked` image is a tv_tensors.Image by now.
+    """
     floats = replace(before, form=Form.FLOATS, scale=(1 / 255,))
     match known_name(transform), before.form:
         case "ToTensor", Form.PIL:
@@ -80,7 +83,8 @@ def conversion(transform: Any, before: Output) -> Output | None:
         case "ToPILImage", Form.BYTES if transform.mode is None:
             return replace(before, form=Form.PIL)
         case "ToDtype" | "ConvertImageDtype", Form.BYTES | Form.FLOATS:
-            dtype = transform.dtype.get(tv_tensors.Image) if isinstance(transform.dtype, dict) else transform.dtype
+            kind = tv_tensors.Image if marked else torch.Tensor
+            dtype = transform.dtype.get(kind) if isinstance(transform.dtype, dict) else transform.dtype
             if dtype == before.dtype:
                 return before
             if dtype == torch.float32:
@@ -136,7 +140,7 @@ def _fill(value: Any, before: Output) -> Colour:
     # On floats, only black means the same before and after scaling.
     if before.form is Form.FLOATS and (any(levels) or _is_normalised(before)):
         raise _NotFusableError
-    if not all(0 <= level <= 255 for level in levels):
+    if not all(0 <= level <= 255 for level in levels) or (before.grey and len(set(levels)) > 1):
         raise _NotFusableError
     return int(levels[0]), int(levels[len(levels) // 2]), int(levels[-1])
 

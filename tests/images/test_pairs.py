@@ -42,6 +42,8 @@ def assert_aligned(row):
             v2.RandomChoice([v2.CenterCrop(40), v2.RandomCrop(40)]),
             *TO_FLOAT,
         ],
+        [v1.RandomChoice([v1.RandomHorizontalFlip(1), v1.RandomVerticalFlip(1)]), v1.RandomCrop(50), v1.ToTensor()],
+        [v2.ToImage(), v2.RandomApply([TO_FLOAT[-1]]), v2.RandomCrop(40), v2.RandomHorizontalFlip(), TO_FLOAT[-1]],
         [*TO_FLOAT, v2.RandomRotation(30), v2.RandomCrop(40), v2.CenterCrop(50)],
     ],
 )
@@ -72,6 +74,20 @@ def test_albumentations_moves_all_three_and_is_seeded(tmp_path):
         assert gap(255 - row["image"], row["conditioning_image"] * 255).mean() < 1
         assert torch.equal(row["image"], again["image"])
     assert not torch.equal(first[0]["mask"], first[1]["mask"])
+
+
+@pytest.mark.parametrize("ignore_index", [255, -100])
+def test_albumentations_sees_the_masks_own_ids(tmp_path, ignore_index):
+    import albumentations
+
+    spot = np.zeros_like(IDS)
+    spot[50:54, 70:74] = 3
+    steps = albumentations.Compose([albumentations.CropNonEmptyMaskIfExists(8, 8), albumentations.PadIfNeeded(9, 9)])
+    module = triples(tmp_path, mask=Image.fromarray(spot), train_transform=steps, ignore_index=ignore_index)
+    with pytest.raises(OptionError, match="misalign the conditioning image"):
+        module.train_dataloader()
+    for row in rows(module.with_options(folders={"conditioning_image": None}).train_dataloader()):
+        assert set(row["mask"].unique().tolist()) == {0, 3, ignore_index}
 
 
 @pytest.mark.parametrize(
