@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.errors import DataError, suggest
-from datamodules.fields import ID, IMAGE, plain, split_named
+from datamodules.fields import ID, plain, split_named
 from datamodules.files import unescaped, write_csv
 from datamodules.sources.delimited import read_delimited
 from datamodules.table import Table
@@ -21,13 +21,13 @@ _HASH = "image_hash"  # stands in for the id where that is only a row's number
 
 def write(path: Path, table: Table, splits: Sequence[str]) -> None:
     columns = {"id": table.take(ID), "split": splits, "format_version": [VERSION] * len(table)}
-    if IMAGE in table.images and table.images[IMAGE].nameless:
+    if table.stored_images and table.stored_images.nameless:
         columns[_HASH] = _image_hashes(table)
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def _image_hashes(table: Table) -> list[str]:
-    return [f"x{each:016x}" for each in table.hashes(IMAGE).tolist()]  # the letter keeps it text in a spreadsheet
+    return [f"x{each:016x}" for each in table.image_hashes.tolist()]  # the letter keeps it text in a spreadsheet
 
 
 def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8]:
@@ -40,7 +40,7 @@ def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8
             raise DataError(f"{path} needs a header with the columns id and split.")
         if newer := set(cells.get("format_version", ())) - {"", str(VERSION), f"{VERSION}.0"}:
             raise DataError(f"{path} has format version {min(newer)}; upgrade datamodules to read it.")
-        key = _HASH if _HASH in cells and IMAGE in table.images else "id"
+        key = _HASH if _HASH in cells and table.stored_images else "id"
         for line, id, name in zip(chunk.lines or (), cells[key], cells["split"], strict=True):
             if (split := split_named(name)) not in splits:
                 raise DataError(f"{path}, line {line}: {name!r} is not a split. {suggest(name, splits)}")

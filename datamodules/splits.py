@@ -14,8 +14,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from datamodules import split_file
-from datamodules.errors import OptionError, some
-from datamodules.fields import ID, IMAGE, LABEL
+from datamodules.errors import DataError, OptionError, some
+from datamodules.fields import ID, LABEL
 from datamodules.files import absolute
 from datamodules.hashing import Hashes, digest, has_repeats, hash_strings, keyed
 from datamodules.labels import check_all_trained
@@ -71,16 +71,7 @@ def _assignment(table: Table, val: int, options: Options) -> tuple[npt.NDArray[n
         of_unit = np.full(len(units.sizes), TRAIN, np.int8)
         of_unit[units.spread(np.arange(len(of_unit)))[pinned >= 0]] = pinned[pinned >= 0]
         assignment = np.where(pinned >= 0, pinned, units.spread(of_unit))
-        if (
-            (labels := table.class_indices) is not None
-            and table.classes
-            and options.group_by is None
-            and options.stratify
-        ):
-            present = {name: np.unique(labels[assignment == code]).tolist() for code, name in enumerate(SPLITS)}
-            check_all_trained(
-                {name: {table.classes[index] for index in each} for name, each in present.items()}, "set stratify=False"
-            )
+        _check_pinned(table, assignment, options)
         return assignment, f"pinned by {path}"
 
     test = units.take(_count(options.test_split or 0, len(table)), units.spare, from_back=True)
@@ -98,6 +89,24 @@ def _assignment(table: Table, val: int, options: Options) -> tuple[npt.NDArray[n
     if options.split_file:
         split_file.write(absolute(options.split_file), table, [SPLITS[code] for code in assignment.tolist()])
     return assignment, origin + (", stratified" if units.stratified else "")
+
+
+def _check_pinned(table: Table, assignment: npt.NDArray[np.int8], options: Options) -> None:
+    """People edit split files."""
+    if not (assignment == TRAIN).any():
+        raise DataError(f"{options.split_file} leaves no sample for training.")
+    images = table.image_hashes
+    if has_repeats(images):
+        _, first, image_of = np.unique(images, return_index=True, return_inverse=True)
+        for row in np.flatnonzero(assignment != assignment[first][image_of]).tolist():
+            raise DataError(
+                f"{options.split_file} puts {table.id(first[image_of[row]])!r} and {table.id(row)!r} in two splits, "
+                "but they are one image. Give them the same split."
+            )
+    if (labels := table.class_indices) is not None and table.classes and options.group_by is None and options.stratify:
+        present = {name: np.unique(labels[assignment == code]).tolist() for code, name in enumerate(SPLITS)}
+        names = {name: {table.classes[index] for index in each} for name, each in present.items()}
+        check_all_trained(names, "set stratify=False")
 
 
 def _count(amount: float, total: int) -> int:
@@ -209,7 +218,7 @@ def _by_label_and_hash(labels: Rows, hashes: Hashes) -> npt.NDArray[np.unsignedi
 
 def unit_keys(table: Table, group_by: str | Callable[[str], object] | None) -> Hashes:
     """Equal for rows that share an image or a group, directly or through other rows."""
-    images = table.hashes(IMAGE if IMAGE in table.images else ID)
+    images = table.image_hashes
     if group_by is None:
         return images
     keys = groups = groups_in(table, group_by)

@@ -12,6 +12,7 @@ from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
+import xxhash
 from braceexpand import braceexpand
 
 from datamodules.errors import DataError
@@ -23,7 +24,13 @@ Locations = PathLike | Iterable[PathLike]
 ATTEMPTS = 7
 _FIRST_PAUSE = 0.05  # seconds; doubled after each failure
 _BUFFER = 8 << 20
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "LastModified", "Last-Modified", "mtime")
+_CONTENT_KEYS = ("ETag", "etag", "generation", "blob_id")
+_VERSION_KEYS = ("size", *_CONTENT_KEYS, "LastModified", "Last-Modified", "mtime")
+_START = 256 << 10
+
+
+class NotFoundError(DataError):
+    """There is no file at the URL."""
 
 
 def is_url(location: str) -> bool:
@@ -32,7 +39,7 @@ def is_url(location: str) -> bool:
 
 def without_secrets(text: str) -> str:
     """Without the user, password and query of any URL in it."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://([^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]*)@", "://", text))
 
 
 def common_folder(first: str, last: str) -> str:
@@ -76,7 +83,7 @@ class RemoteFile:
         return int(self._info["size"])
 
     def stamp(self) -> bytes:
-        return repr([self.title, *(self._info.get(key) for key in _VERSION_KEYS)]).encode()
+        return self._stamp
 
     def open(self) -> BinaryIO:
         return io.BufferedReader(self.unbuffered(), _BUFFER)
@@ -103,17 +110,27 @@ class RemoteFile:
             except Exception as error:
                 # Over HTTP, fsspec reports a dropped connection as a missing file, with the true cause attached.
                 cause = error.__cause__ if self.url.startswith("http") else None
-                refused = (
-                    400 <= getattr(cause or error, "status", 0) < 500 and getattr(cause or error, "status", 0) != 429
+                status = getattr(cause or error, "status", 0)
+                missing = status == 404 or (isinstance(error, FileNotFoundError) and cause is None)
+                refused = (400 <= status < 500 and status != 429) or isinstance(error, PermissionError)
+                lasting = missing or refused or isinstance(error, ImportError | TypeError | ValueError)
+                reason = without_secrets(
+                    f"the server answers {status}" if status else f"{type(error).__name__}: {error}"
                 )
-                missing = refused or (isinstance(error, FileNotFoundError) and cause is None)
-                lasting = missing or isinstance(error, PermissionError | ImportError | TypeError | ValueError)
-                reason = without_secrets(f"{type(error).__name__}: {error}")
             if lasting or attempt == ATTEMPTS - 1:
                 break
             time.sleep(_FIRST_PAUSE * 2**attempt)
         # Raised out here, so that it does not carry the first error, whose text may hold a signed URL.
-        raise DataError(f"{self.title} cannot be read (attempt {attempt + 1}): {reason}")
+        raise (NotFoundError if missing else DataError)(
+            f"{self.title} cannot be read (attempt {attempt + 1}): {reason}"
+        )
+
+    @cached_property
+    def _stamp(self) -> bytes:
+        """Without a tag of the content, its start tells apart files of one size and title."""
+        tagged = any(map(self._info.get, _CONTENT_KEYS)) or not self._info.get("size")
+        start = 0 if tagged else xxhash.xxh3_64_intdigest(self.read(0, min(self.size, _START)))
+        return repr([self.title, start, *map(self._info.get, _VERSION_KEYS)]).encode()
 
     @cached_property
     def _info(self) -> Mapping[str, Any]:

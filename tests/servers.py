@@ -29,7 +29,8 @@ class _Files(BaseHTTPRequestHandler):
             data = data[int(asked[1]) : int(asked[2]) + 1 if asked[2] else None]
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", str(path.stat().st_mtime_ns))
+        if server.tags:
+            self.send_header("ETag", str(path.stat().st_mtime_ns))
         self.end_headers()
         if self.command == "GET":
             with server.counting:
@@ -44,10 +45,10 @@ class _Files(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def http_server(root, delay=0.0, drop_every=0):
+def http_server(root, delay=0.0, drop_every=0, tags=True):
     """Serves a folder, with ranges. It counts `requests` and bytes `sent`, and cuts off every so many answers."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
-        vars(server).update(root=root, delay=delay, drop_every=drop_every, requests=0, sent=0)
+        vars(server).update(root=root, delay=delay, drop_every=drop_every, tags=tags, requests=0, sent=0)
         server.counting, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -158,3 +158,13 @@ def test_a_subset_is_indices_or_flags(subset):
 
 def test_a_class_of_one_is_trained_on_in_every_fold():
     assert all("2/0" in split_ids([10, 10, 1], folds=3, fold=fold)["train"] for fold in range(3))
+
+
+@pytest.mark.parametrize(
+    ("edited", "message"), [("val val val", "no sample for training"), ("val train train", "are one image")]
+)
+def test_a_split_file_that_was_edited_into_a_leak(tmp_path, edited, message):
+    lines = map("{},{}\n".format, ["0.jpg", "0.jpg#1", "1.jpg"], edited.split())
+    write(tmp_path, {"list.csv": "image,text\n0.jpg,a\n0.jpg,b\n1.jpg,c\n", "split.csv": "id,split\n" + "".join(lines)})
+    with pytest.raises(DataError, match=message):
+        ManifestDataModule("list.csv", split_file="split.csv").setup()

@@ -11,7 +11,8 @@ from datamodules.errors import OptionError, some, suggest
 from datamodules.fields import Columns, split_named
 from datamodules.images.usual import Usual
 from datamodules.loading.items import gives_pil_images
-from datamodules.sources.huggingface import folder_of, load, read_dataset, read_stream, reject_unread_pictures
+from datamodules.sources.huggingface import folder_of, load, read_dataset, reject_unread_pictures
+from datamodules.sources.huggingface_stream import read_stream
 from datamodules.table import Stream, Table
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class HuggingFaceDataModule(DataModule):
         if hasattr(dataset, "__len__"):
             return read_dataset(dataset, split, self.columns, folder, self.skipped)
         buffer = self.shuffle_buffer if self.shuffle and split == "train" else 0
-        return read_stream(dataset, split, self.columns, self._given_classes, buffer)
+        return read_stream(dataset, split, self.columns, self._given_classes, self.label_type, buffer)
 
     def _names(self, present: list[str]) -> Mapping[str, str]:
         for split, name in (self.splits or {}).items():

@@ -2,21 +2,18 @@
 
 import importlib.util
 import inspect
-import io
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
-from datamodules import fields, labels
-from datamodules.errors import DataError, OptionError, some
+from datamodules import fields
+from datamodules.errors import DataError, some
 from datamodules.fields import FIELDS, ID, IMAGE, LABEL, Columns, is_image_name
 from datamodules.files import absolute
 from datamodules.hashing import digest
@@ -26,7 +23,7 @@ from datamodules.skipped import Skipped
 from datamodules.sources import arrow, listing, manifest_paths
 from datamodules.splits import SPLITS
 from datamodules.storage import file_stamp
-from datamodules.table import Column, Items, Numbers, Stream, Table, Values
+from datamodules.table import Column, ImageColumn, Items, Table
 from datamodules.table.columns import is_text
 
 
@@ -104,12 +101,12 @@ def read_dataset(dataset: Any, split: str, columns: Columns | None, folder: Path
     sources = fields.assign(
         arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
     )
-    classes = _class_names(dataset.features, sources)
+    classes = class_names(dataset.features, sources)
 
     # A dataset with a transform, or with arrays for images, must make its rows itself.
     stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
     by_row = dataset.format["type"] == "custom" or not stored
-    wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL)}
+    wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL, *[IMAGE] * stored)}
     root = Path.cwd()
     if folder and stored and is_text(paths := arrays[sources[IMAGE]]):
         root = manifest_paths.locate(paths, [folder, root], bare=False)[0]
@@ -118,9 +115,13 @@ def read_dataset(dataset: Any, split: str, columns: Columns | None, folder: Path
     if chosen is not None:
         rows = np.asarray(chosen.column(0), np.int64)
         made, names = {field: column.gather(rows) for field, column in made.items()}, names.take(rows)
+    images = made.pop(IMAGE, None) if by_row else None
     if by_row:
         made[FIELDS] = Items(_Rows.of(dataset, columns, made.get(LABEL), where), "the dataset's transform")
-    return arrow.complete_rows(arrow.sample_table(made, names, classes), split, skipped)
+    table = replace(
+        arrow.sample_table(made, names, classes), originals=images if isinstance(images, ImageColumn) else None
+    )
+    return arrow.complete_rows(table, split, skipped)
 
 
 def _known(columns: Columns | None, names: Collection[str], split: str, dataset: Any) -> Columns | None:
@@ -130,7 +131,7 @@ def _known(columns: Columns | None, names: Collection[str], split: str, dataset:
     return fields.present(columns, names, split)
 
 
-def _class_names(features: Any, sources: Mapping[str, str]) -> list[str] | None:
+def class_names(features: Any, sources: Mapping[str, str]) -> list[str] | None:
     feature = (features or {}).get(sources.get(LABEL))
     names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
     return names
@@ -170,72 +171,3 @@ class _Rows:
 def _are_grey_levels(array: Any) -> bool:
     shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)
     return shaped and array.dtype.kind in "iu" and bool(0 <= array.min() <= array.max() <= 255)
-
-
-def read_stream(
-    dataset: Any, split: str, columns: Columns | None, classes: Sequence[str] | None, buffer: int
-) -> Stream:
-    features = dataset.features
-    dataset = dataset.decode(False) if features else dataset
-    with random_states_kept():
-        first = next(iter(dataset), None)
-    if first is None:
-        raise DataError(f"The {split} stream is empty.")
-    arrays = {name: _stream_array([value]) for name, value in first.items()}
-    where = f"The {split} stream"
-    sources = fields.assign(
-        arrays, fields.present(columns, arrays, split), lambda name: arrow.holds_images(arrays[name]), where
-    )
-    if IMAGE not in sources:
-        raise DataError(f"{where} has no column that is plainly the image, among {some(arrays, 20)}. Set columns=.")
-    own = _class_names(features, sources)
-    if split != "train" and LABEL in sources and first[sources[LABEL]] in (None, -1):
-        del sources[LABEL]
-    table = partial(_stream_table, sources, split, own, classes)
-    return Stream(partial(_stream_items, dataset, buffer > 0), table, buffer, table([first], [0]).select(np.arange(0)))
-
-
-def _stream_items(dataset: Any, shuffle: bool, seed: int, epoch: int) -> Any:
-    # Shards change places, and our own buffer mixes their rows.
-    return dataset.shuffle(digest(seed, epoch) >> 32, buffer_size=1) if shuffle else dataset
-
-
-def _stream_array(values: list[Any]) -> pa.Array:
-    if isinstance(values[0], Image.Image):
-        return pa.array([_encoded(value) for value in values], pa.large_binary())
-    if isinstance(values[0], dict) and values[0].keys() == {"bytes", "path"}:
-        return pa.array(values, pa.struct({"bytes": pa.large_binary(), "path": pa.string()}))
-    return arrow.to_arrow(values)
-
-
-def _encoded(image: Image.Image) -> bytes:
-    out = io.BytesIO()
-    image.save(out, "TIFF")  # holds every mode, and takes no time to compress
-    return out.getvalue()
-
-
-def _stream_table(
-    sources: Mapping[str, str],
-    split: str,
-    own: Sequence[str] | None,
-    classes: Sequence[str] | None,
-    items: list[Any],
-    places: list[int],
-) -> Table:
-    where = f"The {split} stream from item {places[0]}"
-    made = {
-        field: arrow.column_of(field, _stream_array([item[name] for item in items]), where, os.getcwd())
-        for field, name in sources.items()
-    }
-    if isinstance(texts := made.get(fields.TEXT), Values) and not is_text(texts.array):
-        raise OptionError("A stream has one text to a row. Pick one from each list with the dataset's map.")
-    table = arrow.sample_table(made, pa.array([f"{split}/{place}" for place in places]), own)
-    if own or classes or not isinstance(column := made.get(LABEL), Values):
-        return labels.encode({split: table}, classes, None, Skipped())[split]
-    # A stream's classes cannot be counted beforehand, but numbers need no map.
-    values = np.array(column.array.to_pylist())
-    if column.array.null_count:
-        raise DataError(f"{where} has a sample without a label. Take such rows out with the dataset's filter.")
-    if values.dtype.kind not in "biuf":
-        raise OptionError(f"{where} has names for labels, so list them all in classes=.")
-    return table.with_column(LABEL, Numbers(values.astype(np.float32 if values.dtype.kind == "f" else np.int64)))

@@ -13,9 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from datamodules.errors import DataError
+from datamodules.hashing import Hashes
 from datamodules.sources.arrow import concatenate, holds_images
 from datamodules.sources.index import indexed
 from datamodules.storage import File, LocalFile, RemoteFile
+from datamodules.table import Embedded
 from datamodules.table.remote import RemoteParquet
 
 _SMALL = 8 << 20  # bytes; a smaller file is read anew each time
@@ -72,7 +74,10 @@ def read_parquet(files: Sequence[File]) -> Parquet:
     for name, column in added.items():
         values = values.append_column(name, column) if values.num_columns else pa.table({name: column})
     return Parquet(
-        values, rows, {name: RemoteParquet(name, groups, group_of, within) for name in images}, class_names[0]
+        values,
+        rows,
+        {name: RemoteParquet(name, groups, group_of, within, _image_hashes) for name in images},
+        class_names[0],
     )
 
 
@@ -99,6 +104,15 @@ def _values(file: File, footer: pq.FileMetaData, left_out: list[str]) -> list[pa
 
     size = sum(footer.row_group(at).total_byte_size for at in range(footer.num_row_groups))
     return list(read()) if size < _SMALL and isinstance(file, LocalFile) else indexed(file, names, read)
+
+
+def _image_hashes(file: RemoteFile, footer: pq.FileMetaData, name: str) -> Hashes:
+    def read() -> Iterator[pa.Table]:
+        reader = _open(file, footer)
+        for at in range(footer.num_row_groups):
+            yield pa.table({name: Embedded.of(reader.read_row_group(at, [name], use_threads=False)[0], "").hashes})
+
+    return np.concatenate([part[0].to_numpy() for part in indexed(file, ("hashes", name), read)])
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """WebDataset shards, each indexed once."""
 
 import json
+import logging
 import posixpath
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +21,11 @@ from datamodules.sources import arrow
 from datamodules.sources.index import indexed
 from datamodules.sources.tar_index import seekable
 from datamodules.sources.tar_samples import KEY, PROBLEM, SPAN, samples_in
-from datamodules.storage import File, RemoteFile
+from datamodules.storage import File, NotFoundError, RemoteFile
 from datamodules.table import Column, Numbers, Spans, Table, Values
 from datamodules.table.remote import RemoteSpans
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
@@ -91,7 +94,10 @@ def _pack_note(shard: File) -> dict[str, Any]:
     try:
         with shard.beside(PACK_NOTE).open() as file:
             note: dict[str, Any] = json.load(file)
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotFoundError):
+        return {}
+    except (OSError, ValueError) as error:
+        log.warning("If these shards were packed with class names, give those in classes=: %s", error)
         return {}
     return note if posixpath.basename(shard.title) in note.get("shards", ()) else {}
 

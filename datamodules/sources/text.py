@@ -58,9 +58,9 @@ def prompt_text(content: str, where: str) -> str:
         if where.endswith(".json"):
             raise DataError(f"{where} is not valid JSON: {error}.") from None
         value = None  # "{red|blue} circle" is a prompt
-    if value is None:
-        return content.removesuffix("\n").removesuffix("\r")
     texts = [each for key, each in value.items() if conventional(key) == TEXT] if isinstance(value, dict) else [value]
+    if value is None or not (texts or where.endswith(".json")):  # a caption may itself be written as JSON
+        return content.removesuffix("\n").removesuffix("\r")
     if not texts or not isinstance(texts[0], str):
         raise DataError(f'{where} is JSON without a "text" string.')
     return well_formed(texts[0])

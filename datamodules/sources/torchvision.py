@@ -18,6 +18,7 @@ from datamodules.progress import track
 from datamodules.sources import listing
 from datamodules.table import Arrays, Column, Items, Numbers, Table, numbered
 
+_LABELS_TO_CHECK = 16
 _SPLIT_NAMES = {"train": ("train", "trainval", "train-standard"), "val": ("val", "valid"), "test": ("test",)}
 
 
@@ -53,20 +54,25 @@ def open_splits(kind: Any, root: Path, download: bool, arguments: Mapping[str, A
 
 
 def read_dataset(dataset: Any, split: str, root: Path) -> Table:
-    """Sets keep their data under various names, so what is found there is checked against the first item."""
+    """Sets keep their data under various names, so what is found there is checked against some items."""
     first, first_label = dataset[0]
     if not isinstance(first, Image.Image) or not isinstance(first_label, int | np.integer):
         raise OptionError(f"{type(dataset).__name__} is not a classification set. Give it to DatasetDataModule.")
     listed = _find(dataset, "samples", "_samples", "imgs")
     labels = _find(dataset, "targets", "labels", "_labels", "y")
     labels = [pair[1] for pair in listed] if labels is None and listed else labels
-    if labels is None or np.ndim(labels) != 1 or labels[0] != first_label:
+    probes = np.linspace(0, len(dataset) - 1, _LABELS_TO_CHECK).astype(int).tolist()
+    found = labels is not None and np.ndim(labels) == 1
+    overruled = found and any(labels[index] != dataset[index][1] for index in probes)
+    if overruled or not found:
         labels = [dataset[index][1] for index in track(range(len(dataset)), "Reading labels")]
     numbers = np.asarray(labels, np.int64)
 
     name, column = _images(dataset, first, [pair[0] for pair in listed] if listed else None, root)
     names = [each if isinstance(each, str) else each[0] for each in getattr(dataset, "classes", None) or ()]
-    classes = names if len(names) > numbers.max() else numbers_below(numbers.max() + 1)
+    # Where an argument chose other labels than the stored ones, the names may be the stored ones'.
+    named = len(names) == numbers.max() + 1 if overruled else len(names) > numbers.max()
+    classes = names if named else numbers_below(numbers.max() + 1)
     return Table({ID: numbered(f"{split}/", len(dataset)), name: column, LABEL: Numbers(numbers)}, classes)
 
 

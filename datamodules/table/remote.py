@@ -1,16 +1,19 @@
 """Columns of images on object storage, which are fetched a block of many images at a time."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from datamodules.hashing import Hashes, keyed
+from datamodules.hashing import Hashes
+from datamodules.progress import track
 from datamodules.storage import RemoteFile
 from datamodules.table.columns import Rows
 from datamodules.table.images import Embedded, ImageColumn, Spans
@@ -103,6 +106,7 @@ class RemoteParquet(RemoteColumn):
     groups: Sequence[tuple[RemoteFile, pq.FileMetaData, int]]
     group_of: Rows
     row_in_group: Rows
+    hash_file: Callable[[RemoteFile, pq.FileMetaData, str], Hashes]  # of each image's content
     _latest: tuple[int, Embedded] | None = None  # for the tools, which read row after row
 
     def __len__(self) -> int:
@@ -127,7 +131,17 @@ class RemoteParquet(RemoteColumn):
 
     @cached_property
     def hashes(self) -> Hashes:
-        return keyed(self.group_of << 32 | self.row_in_group, 0)
+        files = {file: metadata for file, metadata, _ in self.groups}
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(self.hash_file, files, files.values(), repeat(self.column))
+            hashes = np.concatenate(list(track(found, "Reading the images once, to split them", len(files))))
+        starts = np.cumsum([0, *(metadata.row_group(number).num_rows for _, metadata, number in self.groups)])
+        of_rows: Hashes = hashes[starts[self.group_of] + self.row_in_group]
+        return of_rows
+
+    @property
+    def nameless(self) -> bool:
+        return True
 
     @property
     def block_of(self) -> Rows:

@@ -22,6 +22,7 @@ class Table:
     columns: Mapping[str, Column]
     classes: Sequence[str] | None = None
     rows: Rows | None = None
+    originals: ImageColumn | None = None  # the stored images, where the user's code loads them
 
     def __len__(self) -> int:
         return len(self.columns[ID] if self.rows is None else self.rows)
@@ -58,6 +59,15 @@ class Table:
     def images(self) -> dict[str, ImageColumn]:
         found = ((field, self.columns.get(field)) for field in IMAGE_FIELDS)
         return {field: column for field, column in found if isinstance(column, ImageColumn)}
+
+    @property
+    def stored_images(self) -> ImageColumn | None:
+        return self.images.get(IMAGE, self.originals)
+
+    @property
+    def image_hashes(self) -> Hashes:
+        """Equal for rows that have one stored image."""
+        return self.selected((self.stored_images or self.columns[ID]).hashes)
 
     @property
     def class_indices(self) -> Rows | None:

@@ -1,6 +1,7 @@
 """Reading all of a module's data to find what is wrong with it."""
 
 import io
+import logging
 from collections import Counter
 from functools import partial
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from datamodules.tools.records import Record, each_record, splits_of, suffix_of
 from datamodules.tools.report import Copy, Problem, Report
 from datamodules.tools.similar import Signature, groups_of_copies, thumbnail
 
+log = logging.getLogger(__name__)
+
 _LEVELS = np.arange(256) / 255
 
 
@@ -36,6 +39,8 @@ def check(module: DataModule) -> Report:
     module = module.with_options(on_error="skip")
     module.skipped.quiet = True
     splits = splits_of(module)
+    if any(len(table) and not table.images for table in module.tables.values()):
+        log.warning("Your code makes these images. If it crops or flips them, copies and leaks go unnoticed.")
     report = Report(incomplete=[Problem(id, message) for id, message in module.skipped.items()])
     look = partial(_look, MaskFormat.of(module.mask_values, module.ignore_index))
     good: list[tuple[Record, Signature, list[str]]] = []

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from datamodules.base import DataModule
 from datamodules.errors import OptionError
-from datamodules.fields import ID, IMAGE, LABEL, is_image_name
+from datamodules.fields import ID, IMAGE, LABEL, is_image_name, plain
 from datamodules.files import PathLike
 from datamodules.labels import sorted_names
 from datamodules.tools.records import Record, each_record, new_folder, read_or_skip, splits_of, suffix_of
@@ -40,6 +40,8 @@ def export_split(module: DataModule, destination: PathLike, method: Method = "co
     classes = module.classes or []
     if classes != sorted_names(classes) or (all(map(str.isdecimal, classes)) and len(classes) > 1):
         log.info("To keep the class indices, read the result with classes=%s.", classes)
+    if module.label_type == "regression":
+        log.info('Read the result with label_type="regression".')
     return dict(counts)
 
 
@@ -53,6 +55,8 @@ def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], fol
     if record.table.classes is not None and LABEL in values:
         names = record.class_names(values[LABEL])
         values[LABEL] = names if isinstance(values[LABEL], list) else names[0]
+    # A column named "split" would split the result again.
+    values = {f"source_{name}" if plain(name) == "split" else name: value for name, value in values.items()}
     return {ID: record.id, **paths, **values}
 
 

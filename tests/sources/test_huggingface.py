@@ -125,6 +125,36 @@ def test_a_stream_shuffles_and_resumes_exactly(dataset):
         streamed().with_options(val_split=0.2).setup()
 
 
+def test_shuffling_a_stream_keeps_its_rows(dataset, datasets):
+    stream = dataset.to_iterable_dataset(5)
+    for rest in (
+        stream.filter(lambda row, index: index >= 4, with_indices=True),
+        datasets.concatenate_datasets([stream.skip(4), stream.take(0)]),
+    ):
+        loader = HuggingFaceDataModule(rest, image_size=8, num_workers=0).train_dataloader()
+        assert [sorted(int(row["number"]) for row in rows(loader)) for _ in range(3)] == [list(range(4, 10))] * 3
+
+
+def test_the_shards_of_a_plain_stream_change_places(dataset):
+    loader = HuggingFaceDataModule(dataset.to_iterable_dataset(10), image_size=8, shuffle_buffer=1).train_dataloader()
+    assert any(int(rows(loader)[0]["number"]) > 1 for _ in range(5))
+
+
+def test_a_stream_in_torch_format_and_one_for_regression(dataset):
+    assert_rows(read(dataset.to_iterable_dataset().with_format("torch")), range(10))
+    module = read(
+        dataset.remove_columns("label").to_iterable_dataset(), columns={"label": "number"}, label_type="regression"
+    )
+    assert module.first_batch()["label"].dtype == torch.float32
+
+
+def test_rows_of_one_image_stay_together_under_a_transform(dataset):
+    twice = dataset.select([*range(10)] * 2)
+    plain, transformed = (read(each, val_split=6).tables["val"] for each in (twice, twice.with_transform(dict)))
+    assert plain.take("id") == transformed.take("id")
+    assert len(set(twice.select(transformed.rows)["number"])) == 3
+
+
 SCRIPT = """
 import pathlib
 import datasets

@@ -128,3 +128,23 @@ def test_s3(data):
         assert pixels(parquet.train_dataloader()) == pixels(module("parquet", data, **PLAIN).train_dataloader())
         seen = in_step_order(succeeded(on_ranks(2, _fit_from_s3, options)))
     assert sorted(id for id, _ in seen) == sorted(ids(module("tar", data).train_dataloader()))
+
+
+def test_remote_parquet_is_split_and_pinned_by_its_images(data, server):
+    def validation(base, shards, **options):
+        table = ManifestDataModule([f"{base}/{n}.parquet" for n in shards], val_split=6, **options).tables["val"]
+        return {table.images["image"].read(row) for row in table.rows.tolist()}
+
+    pinned = validation(server.url, [1], split_file="split.csv")
+    assert pinned == validation(data, [1]) == validation(server.url, [0, 1], split_file="split.csv")
+
+
+def test_a_server_without_tags_cannot_pass_one_shard_off_as_another(tmp_path):
+    with http_server(tmp_path, tags=False) as running:
+        for label in "01":
+            tar(tmp_path / "a.tar", {"0.jpg": jpeg(0), "0.cls": label})
+            assert WebDatasetDataModule(f"{running.url}/a.tar", val_split=0).dataset("train").targets == [int(label)]
+
+
+def test_a_password_with_a_slash_is_hidden_too():
+    assert storage.without_secrets("http://me:pa/ss@host:80/a@2x.tar") == "http://host:80/a@2x.tar"

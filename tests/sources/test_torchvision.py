@@ -121,3 +121,11 @@ def test_imagenet_from_its_archives(tmp_path, monkeypatch):
 def test_a_misspelt_name():
     with pytest.raises(OptionError, match="Did you mean 'CIFAR10'"):
         TorchvisionDataModule("cifr10").prepare_data()
+
+
+def test_an_argument_may_choose_other_labels_than_the_stored_ones(tmp_path):
+    listed = "Siamese_1 1 1 1\nBengal_1 2 1 2\npug_1 3 2 1\n"
+    files = {f"images/{line.split()[0]}.jpg": jpeg(0) for line in listed.splitlines()}
+    write(tmp_path / "oxford-iiit-pet", {**files, "annotations/trainval.txt": listed, "annotations/test.txt": listed})
+    module = TorchvisionDataModule("OxfordIIITPet", tmp_path, False, arguments={"target_types": "binary-category"})
+    assert (module.dataset("test").targets, module.num_classes) == ([0, 0, 1], 2)
