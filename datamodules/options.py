@@ -128,6 +128,8 @@ class Options:
         for name in ("target_transform", "sample_transform", "collate_fn"):
             if not self._is_unset(name) and not callable(getattr(self, name)):
                 raise OptionError(f"{name} must be callable, not {getattr(self, name)!r}. In YAML, give a _target_.")
+        if isinstance(self.classes, str | bool | int):
+            raise OptionError(f"classes must be a list of names, such as [{self.classes!r}].")
         self._check_combinations()
         if not _is_share(self.prompt_dropout, True) and self.prompt_dropout not in (0, 1):
             raise OptionError(f"prompt_dropout must be a probability, not {self.prompt_dropout!r}.")

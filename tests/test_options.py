@@ -1,3 +1,5 @@
+import hydra
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -85,3 +87,12 @@ def test_a_subclass_may_use_the_data_in_a_setup_of_its_own(tmp_path):
 
     data = Counts(class_folders(tmp_path))
     assert (len(data.train_dataloader()), data.counted) == (1, 3)
+
+
+@pytest.mark.parametrize("library", ["torchvision.transforms", "albumentations"])
+def test_a_compose_that_hydra_made_without_converting(tmp_path, library):
+    size = {"size": 8} if library != "albumentations" else {"height": 8, "width": 8}
+    steps = [{"_target_": f"{library}.CenterCrop", **size}]
+    transform = hydra.utils.instantiate({"_target_": f"{library}.Compose", "transforms": steps})
+    image = folder(class_folders(tmp_path), train_transform=transform).first_batch()["image"][0]
+    assert np.asarray(image).size == 3 * 8 * 8

@@ -51,7 +51,7 @@ class Pipeline:
         if MASK in fields:
             recipes[MASK] = mask_recipe(parts, ignore_index)
         joint = None if last is None else Albumentations(last, fields, ignore_index)
-        steps += getattr(last, "transforms", ())
+        steps.extend(getattr(last, "transforms", ()))
         return cls(recipes, joint, next((each for each in reversed(steps) if type(each).__name__ == "Normalize"), None))
 
     @cached_property

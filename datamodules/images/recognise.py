@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from omegaconf import ListConfig
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 
@@ -36,7 +37,7 @@ def known_name(transform: object) -> str:
 def flatten(transform: Any) -> Iterator[Transform]:
     if known_name(transform) == "Compose":
         transform = transform.transforms
-    if isinstance(transform, list | tuple) or type(transform) is torch.nn.Sequential:
+    if isinstance(transform, list | tuple | ListConfig) or type(transform) is torch.nn.Sequential:
         for part in transform:
             yield from flatten(part)
     elif transform is not None and type(transform) is not torch.nn.Identity:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from datamodules.errors import DataError
 from datamodules.fields import ID, IMAGE, MASK
 from datamodules.hashing import Hashes
 from datamodules.images.cache import PixelCache
@@ -55,7 +56,8 @@ class Samples(Dataset[Any], ABC):
         with random_states_kept():
             samples, failures = self.load(Request(indices, seeds, self.bucket(indices[0])), Workspace())
         for failure in failures.values():
-            raise failure.error()
+            remedy = "Fix or remove the sample: only the module's own loaders can skip it."
+            raise DataError(f"{failure.message}. {remedy}") from failure.cause
         return self.shaping.present(next(iter(samples)))
 
     @property

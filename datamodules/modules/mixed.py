@@ -82,13 +82,15 @@ class MixedDataModule(DataModule):
     def _part(self, module: DataModule) -> DataModule:
         unset = (name for name in _PASSED_ON if getattr(module, name) == getattr(Options, name))
         part = module.with_options(as_tuple=None, rename=None, **{name: getattr(self, name) for name in unset})
-        part._job.skipped = self.skipped
+        part.skipped.quiet = True  # the mixture reports them, under its own ids
         return part
 
     def _read_catalogue(self) -> Catalogue:
-        for part in self._parts:
+        for number, part in enumerate(self._parts):
             part._trained_classes = None
             part._adopt(part._read_catalogue())
+            for id, message in part.skipped.items():
+                self.skipped.reject(f"{number}/{id}", message)
             if part.streams:
                 raise OptionError("MixedDataModule cannot mix a stream, whose length is unknown.")
         agreed = without_leaks([(part.tables, part.group_by) for part in self._parts], self.group_by)

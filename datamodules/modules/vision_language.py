@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import torch
+
 from datamodules.collate import Collate
 from datamodules.errors import OptionError
 from datamodules.fields import IMAGE, TEXT
@@ -62,6 +64,9 @@ class Process(Collate):
 
     def fields(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
         images, texts = list(fields[IMAGE]), list(fields[TEXT])
+        is_float = isinstance(images[0], torch.Tensor) and images[0].is_floating_point()
+        if is_float and self.options.get("do_rescale", True):
+            raise OptionError("The processor scales the pixels itself, so end the transform in a PIL image or bytes.")
         token = getattr(self.processor, "image_token", None)
         if token is not None:
             images, texts = [[image] for image in images], [self._with_image(text, str(token)) for text in texts]

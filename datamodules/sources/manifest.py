@@ -8,12 +8,14 @@ from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules import fields
 from datamodules.errors import DataError, some
 from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, Columns
+from datamodules.hashing import has_repeats
 from datamodules.skipped import Skipped
 from datamodules.sources import arrow, manifest_paths
 from datamodules.sources.delimited import read_delimited
@@ -65,6 +67,8 @@ class Manifest:
 
     def read(self, skipped: Skipped) -> Table:
         columns, classes = self._from_parquet() if is_parquet(self.files[0]) else (self._from_text(), None)
+        if self.prompts is not None and TEXT in columns:
+            columns = _with_captions_aside(columns)
         image = columns[IMAGE]
         names = arrow.row_names(image, self.split, len(image))
         if self.prompts is not None:
@@ -174,6 +178,20 @@ class Manifest:
 
     def _paths(self, written: Arrow, file: File) -> Arrow:
         return manifest_paths.tidy(written, self.root or Path(file.title).parent, file.title)
+
+
+def _with_captions_aside(columns: dict[str, Column]) -> dict[str, Column]:
+    """As "source_text". Rows that differ only in their caption, as COCO's do, become one with a list of them."""
+    others = {name: column for name, column in columns.items() if name != TEXT}
+    if not others.keys() <= {IMAGE, "image_id"} or not has_repeats(columns[IMAGE].hashes):
+        return {**others, "source_text": columns[TEXT]}
+    rows: dict[int, list[int]] = {}
+    for row, image in enumerate(columns[IMAGE].hashes.tolist()):
+        rows.setdefault(image, []).append(row)
+    captions = columns[TEXT].take(np.arange(len(columns[TEXT])))
+    first = np.array([each[0] for each in rows.values()])
+    lists = Values(pa.array([[captions[row] for row in each] for each in rows.values()]))
+    return {name: column.gather(first) for name, column in others.items()} | {"source_text": lists}
 
 
 def _cut(array: Arrow, sizes: Sequence[int]) -> list[Arrow]:

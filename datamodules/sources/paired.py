@@ -126,16 +126,22 @@ def _match(root: Path, layout: dict[str, Path], encoding: str, skipped: Skipped,
         for stem in sorted(names.keys() - images.keys()):
             skipped.reject(names[stem], f"{root / names[stem]} has no image in {layout[IMAGE]}")
 
+    texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in IMAGE_FIELDS}
+    for field, found in texts.items():
+        for stem in track(list(complete), f"Reading {field} files"):
+            path = root / by_stem[field][stem]
+            try:
+                found[stem] = prompt_text(read_text(path, encoding), str(path))
+            except (DataError, OSError) as error:
+                skipped.reject(images[stem], str(error).rstrip("."))
+                del complete[stem]
+
     columns: dict[str, Column] = {ID: listing.ids(images[stem] for stem in complete)}
     for field, names in by_stem.items():
-        ordered = [names[stem] for stem in complete]
         if field in IMAGE_FIELDS:
-            columns[field] = listing.files(root, ordered)
+            columns[field] = listing.files(root, [names[stem] for stem in complete])
         else:
-            texts = [
-                prompt_text(read_text(root / name, encoding), name) for name in track(ordered, f"Reading {field} files")
-            ]
-            columns[field] = Values(pa.array(texts, pa.large_string()))
+            columns[field] = Values(pa.array([texts[field][stem] for stem in complete], pa.large_string()))
     return Table(columns)
 
 

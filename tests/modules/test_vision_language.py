@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from datamodules import OptionError, VisionLanguageDataModule
-from tests.data import photo, png, write
+from tests.data import TO_FLOAT, jpeg, photo, png, write
 from tests.tiny import clip_processor, llava_processor
 
 RECORDS = [
@@ -45,3 +45,11 @@ def test_shared_prompts_go_through_the_chat_template():
 def test_without_prompts():
     with pytest.raises(OptionError, match="no prompts"):
         first_batch(processor=clip_processor())
+
+
+def test_captions_pass_through_beside_listed_prompts(tmp_path):
+    write(tmp_path, {"0.jpg": jpeg(0), "list.csv": "image,caption\n0.jpg,one\n0.jpg,two\n"})
+    module = VisionLanguageDataModule("list.csv", processor=clip_processor(), prompts=["a cat"])
+    assert (module.first_batch()["text"], module.first_batch()["source_text"]) == (["a cat"], [["one", "two"]])
+    with pytest.raises(OptionError, match="scales the pixels itself"):
+        module.with_options(train_transform=TO_FLOAT).first_batch()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from datamodules import DataError, PairedImageDataModule
+from datamodules import DataError, MixedDataModule, PairedImageDataModule
 from tests.data import PLAIN, column, encode, jpeg, photo, write
 
 JPG, MASK = jpeg(0), encode(photo(0).convert("L").point(lambda level: level // 90))
@@ -96,3 +96,11 @@ def test_a_folder_named_images_among_other_captioned_folders(tmp_path):
         module.setup()
     assert column(module.with_options(folders={"image": "."}), "id") == ["car/1.jpg", "images/1.jpg"]
     assert column(module.with_options(folders={"image": "images"}), "id") == ["images/1.jpg"]
+
+
+def test_a_bad_caption_file_can_be_skipped_in_each_part_of_a_mixture(tmp_path):
+    part = read(tmp_path, {"1.jpg": JPG, "1.txt": "fine", "2.jpg": JPG, "2.txt": b"\xff\xfe\xfa"})
+    with pytest.raises(DataError, match=r"2\.txt is not text"):
+        part.setup()
+    module = MixedDataModule([part, part], on_error="skip", shuffle=False)
+    assert (column(module, "id"), list(module.skipped)) == (["0/1.jpg", "1/1.jpg"], ["0/2.jpg", "1/2.jpg"])
