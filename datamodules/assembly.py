@@ -105,8 +105,6 @@ def order(options: Options, dataset: Samples, training: bool) -> Order:
 
 def common_size(table: Table) -> Size | None:
     """The size of the images, if a sample of them agree on one."""
-    if not len(table) or IMAGE not in table.images:
-        return None
     rows = table.rows_at(np.linspace(0, len(table) - 1, _SIZES_TO_LOOK_AT).astype(np.int64))
     column = table.images[IMAGE]
     found = np.array([column.pixels.shape[1:3]]) if isinstance(column, Arrays) else _sizes_of(column, rows)

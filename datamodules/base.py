@@ -14,7 +14,7 @@ from datamodules.catalogue import CATALOGUE_OPTIONS, Catalogue
 from datamodules.collate import Collate
 from datamodules.configured import Configured
 from datamodules.errors import DataError, OptionError
-from datamodules.fields import LABEL
+from datamodules.fields import IMAGE, LABEL
 from datamodules.fingerprint import is_resplit
 from datamodules.images.cache import PixelCache
 from datamodules.images.passes import Form
@@ -188,7 +188,7 @@ class DataModule(Configured):
         own, other = (self.train_transform, self.eval_transform)[:: 1 if training else -1]
         if own is not None or (usual := self.usual(table)) is None:
             return own
-        native = partial(assembly.common_size, table)
+        native = partial(assembly.common_size, table) if len(table) and IMAGE in table.images else None
         return usual.transform(training, height_and_width(self.image_size), other, not self.buckets, native)
 
     def _usual_size(self, table: Table) -> tuple[int, int]:

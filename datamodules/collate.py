@@ -124,9 +124,10 @@ class Pad(Collate):
         if not tensors[0].ndim or any(each.ndim != tensors[0].ndim for each in tensors):
             return super().tensors(key, tensors)
         shape = np.max([each.shape for each in tensors], axis=0).tolist()
-        padded = self.workspace.images(
-            len(tensors), shape, reduce(torch.promote_types, {each.dtype for each in tensors})
+        dtype = reduce(
+            torch.promote_types, {each.dtype for each in tensors}, torch.int64 if key == MASK else torch.bool
         )
+        padded = self.workspace.images(len(tensors), shape, dtype)
         ignore_index = Options.ignore_index if self.ignore_index is None else self.ignore_index
         padded.fill_(ignore_index if key == MASK else self.value)
         axes = slice(1, 3) if len(shape) == 3 else slice(0, 1)

@@ -51,7 +51,7 @@ def test_pad():
 
 
 def test_masks_in_tuples_and_the_modules_ignore_index():
-    pairs = [(sample["image"], sample["mask"]) for sample in SAMPLES]
+    pairs = [(sample["image"], sample["mask"].byte()) for sample in SAMPLES]
     assert Pad()(pairs)[1].unique().tolist() == [1, 255]
     assert CenterCrop()(pairs)[1].shape == (2, 4, 2)
     module = DatasetDataModule(pairs, collate_fn=Pad(), ignore_index=-100)

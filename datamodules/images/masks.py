@@ -19,6 +19,7 @@ Ids = npt.NDArray[np.int64]
 MaskValues = Mapping[Any, int] | Sequence[Any]
 
 PLACE_VALUES = (1, 256, 65536)
+_NOISE = 32  # grey levels that JPEG may add to black
 ID_LIMIT = 1 << 23  # three bytes, with a sign
 
 
@@ -76,7 +77,7 @@ class MaskFormat:
         nearest = np.searchsorted((known[:-1] + known[1:]) / 2, values)
         strays = values[known[nearest] != values]
         # With nothing near white, the greys are no edges: the whole drawing would vanish.
-        blurred = lossy or (self.black_and_white and nearest.any())
+        blurred = (nearest.any() or (lossy and values.max() < _NOISE)) if self.black_and_white else lossy
         if len(strays) and not blurred:
             stray = int(strays[0])
             raise DataError(f"{as_colour(stray) if self.colours else stray} is in the mask but not in mask_values")

@@ -1,5 +1,6 @@
 """The recipes that apply when the user gives no transform."""
 
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,8 @@ from torchvision.transforms import v2
 from datamodules.fields import CONDITIONING, MASK, TEXT
 from datamodules.images.following import Given, resize_and_crop
 from datamodules.images.picture import Size
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,11 @@ class Usual:
         return replace(self, size=size, exact=False, padding=round(self.padding * min(size) / min(self.size)))
 
     def transform(
-        self, training: bool, size: Size | None, other: Any, geometry: bool, native: Callable[[], Size | None]
+        self, training: bool, size: Size | None, other: Any, geometry: bool, native: Callable[[], Size | None] | None
     ) -> Any:
         """It follows the user's `other` transform, if there is one, so that both give the model the same.
 
-        `native` finds the images' own size, if they have one in common.
+        `native` finds the images' own size, if they have one in common; it is None if we cannot look at them.
         """
         given = Given.of(other)
         given.warn_of_unknown_steps()
@@ -55,9 +58,10 @@ class Usual:
         flip = [v2.RandomHorizontalFlip()] * (training and self.flip)
         size = size or given.size or given.shorter_side
         if given.followable and size is None and geometry and not given.unknown:
-            if given.resizes:
+            if given.resizes or native is None:
                 return v2.Compose([*flip, given.without_chance(self.centre)])
-            size = native()
+            if (size := native()) is None:
+                log.warning("eval_transform sets no size, so training takes %d×%d. Set image_size.", *self.size)
         return v2.Compose([*(self.sized(size)._geometry(training) if geometry else []), *flip, *conversions])
 
     def _geometry(self, training: bool) -> list[Any]:

@@ -55,6 +55,8 @@ class Cursor:
         self.loop = loop
 
     def hand_over(self, position: int, last: bool) -> None:
+        if self._handed and self._marks[-1].position == position:
+            return  # another loader of the same module has taken this step
         self._marks.append(Mark(position, last))
         self._handed += 1
         self.just_loaded &= self.loop is not None

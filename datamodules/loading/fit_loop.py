@@ -103,10 +103,9 @@ class FitLoop:
         """Several loaders have a place in the epoch in common only if it has a known length."""
         return self.has_one_loader or all(sized_len(each) is not None for each in self._loop._combined_loader.flattened)
 
-    @property
-    def lockstep(self) -> Lockstep | None:
-        """How the loop goes through several loaders at once."""
-        if self.has_one_loader or not self.can_conform:
+    def lockstep(self, loader: object) -> Lockstep | None:
+        """How the loop goes through several loaders at once, if this is one of them and not within one."""
+        if self.has_one_loader or not self.can_conform or loader not in self._loop._combined_loader.flattened:
             return None
         return Lockstep(int(self._loop.max_batches), self._loop._combined_loader._mode == "max_size_cycle")
 

@@ -98,13 +98,13 @@ class TrainLoader(Loader):
             yield batch
 
     def _follow(self, loop: FitLoop | None) -> None:
-        self._lockstep = loop.lockstep if loop and isinstance(self._plan, TablePlan) else None
+        self._lockstep = loop.lockstep(self) if loop and isinstance(self._plan, TablePlan) else None
 
     def _laps(self, which: Pass, taken: int, cycles: bool) -> Iterator[Any]:
         """Batches without end, after the first so many. Each lap has an order of its own."""
         assert isinstance(self._plan, TablePlan)
         for lap in count() if cycles else [0]:
-            this = which._replace(epoch=digest(which.epoch, lap) >> 33) if lap else which
+            this = which._replace(seed=digest(which.seed, lap) >> 33) if lap else which
             ends = self._plan.epoch(this).steps.ends[:, -1]
             if taken < len(ends):
                 yield from (batch for _, batch in self._batches(this, int(ends[taken - 1]) if taken else 0))

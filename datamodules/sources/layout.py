@@ -13,7 +13,7 @@ _DELIMITERS = ("\t", ";", ",", "|", " ")
 _PATH_FIRST = re.compile(rf"(.*?(?:{SUFFIX_PATTERN}))(?:\s+(.*))?", re.IGNORECASE)
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")  # Chinese and Japanese have no spaces
 _WORDS_IN_A_CAPTION = 4
-_STEM = re.compile(r"[a-z0-9_-]+")
+_STEM = re.compile(r"[a-z_-]+|[\w-]*[0-9][\w-]*")
 _FILE_NAME = re.compile(r".*\S([/\\]\S.*|\.[A-Za-z]\w{1,4})")
 
 

@@ -32,16 +32,17 @@ _NOT_PICTURES = (
     ":zone.identifier",
 )
 # Pillow reads some of these. The others count too, so that loading reports them.
-_RARE_PICTURES = tuple(".tga .pcx .dds .qoi .j2k .jpx .dib .sgi .dcm .dicom .exr .svg".split())
+_RARE_PICTURES = tuple(".tga .ico .pcx .dds .qoi .j2k .jpx .dib .sgi .dcm .dicom .exr .svg".split())
 # Camera raw files are TIFFs inside, which Pillow would read as their thumbnails.
 _RAW = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2")
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*|8BPS|....ftyp(avi|hei|mif|crx)", re.DOTALL
 )
+_ICONS = ("folder.ico", "favicon.ico", "icon.ico")
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _LITTER or name.lower() in _ICONS
 
 
 def existing_folder(root: PathLike) -> Path:

@@ -32,7 +32,7 @@ SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json")
 
 _LINE = "line of the manifest"
 _SMALL = 4 << 20  # bytes; a smaller manifest is read anew each time
-_WORDS_IN_A_SENTENCE = 6  # which is a caption even if it repeats
+_WORDS_IN_A_SENTENCE = 5  # in lower case; such a text is a caption even if it repeats
 _CELLS_TO_LOOK_AT = 2000  # enough for class names to repeat
 _WHOLE, _DECIMAL = r"^\s*-?(0|[1-9]\d{0,17})\s*$", r"^\s*-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d+)?\s*$"
 
@@ -205,7 +205,7 @@ def _is_embedded(array: Arrow) -> bool:
 def _are_captions(values: list[object]) -> bool:
     texts = [each for value in values[:_CELLS_TO_LOOK_AT] for each in (value if isinstance(value, list) else [value])]
     wordy = [text for text in texts if isinstance(text, str) and is_wordy(text)]
-    sentences = [text for text in wordy if len(text.split()) >= _WORDS_IN_A_SENTENCE]
+    sentences = [text for text in wordy if sum(map(str.islower, text.split())) >= _WORDS_IN_A_SENTENCE]
     return 2 * max(len(set(wordy)), len(sentences)) > len(texts)
 
 

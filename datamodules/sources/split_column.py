@@ -22,6 +22,8 @@ def own_splits(table: Table) -> dict[str, Table]:
         return {"train": table}
     written = pc.unique(array)
     splits = np.array([split_named(each or "") or "" for each in written.to_pylist()])
+    if len(splits) == 1 and not splits[0]:
+        return {"train": table}
     if not all(splits):
         raise DataError(
             f"The column {name!r} has {some(written.to_pylist())}, which are not all names of splits. "

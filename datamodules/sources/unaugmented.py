@@ -4,6 +4,8 @@ import copy
 import logging
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets.vision import StandardTransform
 
@@ -38,6 +40,8 @@ def _steadied(data: Any, unknown: set[str], twins: dict[int, Any]) -> Any:
     """Adds the names of the steps that it cannot judge to `unknown`."""
     if id(data) in twins:
         return twins[id(data)]
+    if isinstance(data, np.ndarray | torch.Tensor):
+        return data
     twin = twins[id(data)] = _copied(data)
     if isinstance(data, ConcatDataset):
         twin.datasets = [_steadied(each, unknown, twins) for each in data.datasets]

@@ -3,6 +3,7 @@
 import shutil
 import signal
 from collections import Counter
+from itertools import islice
 
 import fsspec
 import lightning
@@ -96,6 +97,24 @@ def test_several_training_loaders(root, mode, estimates):
     check_all_resumes(run)
     sizes = {"max_size_cycle": [12, 9, 10, 7], "max_size": [12, 9, 6, 2], "min_size": [12, 9]}
     assert list(map(len, run(None, []).seen["train"])) == 2 * sizes[mode]
+
+
+def test_two_loaders_of_one_module_and_one_within_a_wrapper(root):
+    def run(path, callbacks):
+        module = data(root, num_workers=0)
+        loaders = {"a": module.train_dataloader(), "b": module.train_dataloader()}
+        return fit(loaders, path, TakesSeveral(), max_epochs=2, callbacks=callbacks)
+
+    class EveryOther:
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return islice(data(root).train_dataloader(), 1, None, 2)
+
+    check_all_resumes(run)
+    loaders = {"a": data(root, subset=8).train_dataloader(), "b": EveryOther()}
+    assert list(map(len, fit(loaders, model=TakesSeveral(), max_epochs=1).seen["train"])) == [8, 6]
 
 
 def test_validating_on_the_training_loader_does_not_move_it(root):
