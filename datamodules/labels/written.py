@@ -12,7 +12,7 @@ from datamodules.errors import DataError
 from datamodules.fields import composed
 from datamodules.options import LabelType
 from datamodules.table import JsonValues, Values
-from datamodules.table.columns import Rows, in_parts
+from datamodules.table.columns import Rows, in_parts, without_dictionary
 
 WHOLE = re.compile(r"[+-]?[0-9]+(\.0*)?")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -40,7 +40,7 @@ class Written(NamedTuple):
         if isinstance(column, JsonValues) or pa.types.is_nested(array.type):
             values, codes = column.take(np.arange(len(column))), np.arange(len(column))
         else:
-            array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+            array = without_dictionary(array)
             distinct = pc.unique(array)
             values, codes = distinct.to_pylist(), np.empty(len(array), np.int32)
             for part in in_parts(len(array)):

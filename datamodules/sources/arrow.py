@@ -13,7 +13,7 @@ from datamodules.hashing import has_repeats
 from datamodules.skipped import Skipped
 from datamodules.sources.text import well_formed
 from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
-from datamodules.table.columns import Arrow, as_text, is_text
+from datamodules.table.columns import Arrow, as_text, is_text, without_dictionary
 
 _JSON = pa.json_()
 
@@ -52,7 +52,7 @@ def holds_images(array: Arrow) -> bool:
 
 def column_of(field: str, array: Arrow, where: str, root: str) -> Column:
     if field in IMAGE_FIELDS:
-        array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+        array = without_dictionary(array)
         if is_text(array):
             return Files(root, array)
         if not holds_images(array):

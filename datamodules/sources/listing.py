@@ -16,7 +16,8 @@ from datamodules.table import Files, Values, unique_ids
 log = logging.getLogger(__name__)
 
 _LITTER = frozenset(
-    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini".split("|")
+    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
+    "folder.ico|favicon.ico|icon.ico".split("|")
 )
 _NOT_PICTURES = (
     ".txt",
@@ -38,11 +39,10 @@ _RAW = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2")
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*|8BPS|....ftyp(avi|hei|mif|crx)", re.DOTALL
 )
-_ICONS = ("folder.ico", "favicon.ico", "icon.ico")
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER or name.lower() in _ICONS
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def existing_folder(root: PathLike) -> Path:

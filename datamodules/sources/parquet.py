@@ -93,24 +93,23 @@ def _footer(file: File) -> pq.FileMetaData:
         raise DataError(f"{file.title} is not a whole Parquet file: {error}") from None
 
 
+def _row_groups(file: File, footer: pq.FileMetaData, names: list[str]) -> Iterator[pa.Table]:
+    reader = _open(file, footer)
+    for at in range(footer.num_row_groups if names else 0):
+        yield reader.read_row_group(at, names, use_threads=False)
+
+
 def _values(file: File, footer: pq.FileMetaData, left_out: list[str]) -> list[pa.Table]:
     """Parquet cannot give one row without unpacking many, so a large file is unpacked once, into an index."""
     names = [name for name in footer.schema.to_arrow_schema().names if name not in left_out]
-
-    def read() -> Iterator[pa.Table]:
-        reader = _open(file, footer)
-        for at in range(footer.num_row_groups if names else 0):
-            yield reader.read_row_group(at, names, use_threads=False)
-
+    read = partial(_row_groups, file, footer, names)
     size = sum(footer.row_group(at).total_byte_size for at in range(footer.num_row_groups))
     return list(read()) if size < _SMALL and isinstance(file, LocalFile) else indexed(file, names, read)
 
 
 def _image_hashes(file: RemoteFile, footer: pq.FileMetaData, name: str) -> Hashes:
     def read() -> Iterator[pa.Table]:
-        reader = _open(file, footer)
-        for at in range(footer.num_row_groups):
-            yield pa.table({name: Embedded.of(reader.read_row_group(at, [name], use_threads=False)[0], "").hashes})
+        return (pa.table({name: Embedded.of(group[0], "").hashes}) for group in _row_groups(file, footer, [name]))
 
     return np.concatenate([part[0].to_numpy() for part in indexed(file, ("hashes", name), read)])
 

@@ -1,13 +1,12 @@
 """A manifest's column that says which split each row is in."""
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, some
 from datamodules.fields import plain, split_named
 from datamodules.table import Table, Values
-from datamodules.table.columns import is_text
+from datamodules.table.columns import is_text, without_dictionary
 
 
 def own_splits(table: Table) -> dict[str, Table]:
@@ -15,9 +14,7 @@ def own_splits(table: Table) -> dict[str, Table]:
     name = next((name for name in table.columns if plain(name) == "split"), None)
     if name is None or not isinstance(column := table.columns[name], Values):
         return {"train": table}
-    array = (
-        column.array.cast(column.array.type.value_type) if pa.types.is_dictionary(column.array.type) else column.array
-    )
+    array = without_dictionary(column.array)
     if not is_text(array):
         return {"train": table}
     written = pc.unique(array)

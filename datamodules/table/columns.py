@@ -147,5 +147,10 @@ def is_text(array: Arrow) -> bool:
     return array.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def without_dictionary(array: Arrow) -> Arrow:
+    """The values themselves, of a column that pandas wrote as categories."""
+    return array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+
+
 def as_text(array: Arrow) -> Arrow:
     return array if array.type in (pa.string(), pa.binary(), pa.large_binary()) else array.cast(pa.large_string())
