@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 
-from datamodules.machine import usable_cores
+from datamodules.system.limits import usable_cores
 
 CORES = usable_cores()
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

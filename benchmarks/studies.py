@@ -24,7 +24,7 @@ from benchmarks.inputs import Inputs
 from benchmarks.measure import isolated, memory
 from benchmarks.workloads import SMALL, TRAIN
 from datamodules.app.models import Classifier
-from datamodules.images import kernel
+from datamodules.kernel import resample
 from datamodules.tools import check
 
 STUDIES: dict[str, Callable[[Inputs], None]] = {}
@@ -91,7 +91,7 @@ def gil(inputs: Inputs) -> None:
     """All the CPU time of a cached epoch, less the kernel's: an upper bound on the time that holds the GIL."""
 
     def outside_the_kernel(root: Path, **options: Any) -> float:
-        loader, render, inside = _loader(root, **options), kernel.render, []
+        loader, render, inside = _loader(root, **options), resample.render, []
 
         def timed(*arguments: Any) -> None:
             start = time.thread_time()
@@ -99,7 +99,7 @@ def gil(inputs: Inputs) -> None:
             inside.append(time.thread_time() - start)
 
         _epoch(loader), _epoch(loader)
-        kernel.render, start = timed, time.process_time()
+        resample.render, start = timed, time.process_time()
         samples = sum(len(batch[0]) for _ in range(5) for batch in loader)
         return (time.process_time() - start - sum(inside)) / samples * 1e6
 

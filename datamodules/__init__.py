@@ -1,8 +1,8 @@
 """PyTorch Lightning DataModules for image and image+text data."""
 
 from datamodules import collate
-from datamodules.base import DataModule
 from datamodules.errors import DataError, DataModulesError, OptionError, ResumeError, WorkerError
+from datamodules.modules.base import DataModule
 from datamodules.modules.dataset import DatasetDataModule
 from datamodules.modules.huggingface import HuggingFaceDataModule
 from datamodules.modules.image_folder import ImageFolderDataModule
@@ -12,8 +12,8 @@ from datamodules.modules.paired import PairedImageDataModule
 from datamodules.modules.torchvision import TorchvisionDataModule
 from datamodules.modules.vision_language import VisionLanguageDataModule
 from datamodules.modules.webdataset import WebDatasetDataModule
-from datamodules.predictions import PredictionWriter
-from datamodules.progress import show_log
+from datamodules.system.progress import show_log
+from datamodules.training.predictions import PredictionWriter
 
 __all__ = [
     "DataError",

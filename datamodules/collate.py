@@ -11,9 +11,9 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules.errors import OptionError
-from datamodules.fields import IMAGE, LABEL, MASK
-from datamodules.loading.workspace import Workspace
 from datamodules.options import Options
+from datamodules.table.fields import IMAGE, LABEL, MASK
+from datamodules.workers.workspace import Workspace
 
 Key = str | int | None  # a field's name, its place in a tuple, or None for a bare sample
 

@@ -28,10 +28,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a misspelt one, or else lists them."""
     choices = list(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {some(choices, 20)}."
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {summarize(choices, 20)}."
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def summarize(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, quoted, and how many are left."""
     listed = list(items)
     shown = ", ".join(repr(str(item)) for item in listed[:limit])

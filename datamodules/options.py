@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from datamodules.errors import OptionError, suggest
-from datamodules.files import PathLike
+from datamodules.system.files import PathLike
 
 Auto = Literal["auto"]
 LabelType = Literal["class", "multilabel", "regression"]

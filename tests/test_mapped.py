@@ -2,8 +2,8 @@ import os
 
 import torch.distributed as dist
 
-from datamodules.images.cache_folder import identity
-from datamodules.mapped import MappedFile
+from datamodules.cache.folder import identity
+from datamodules.system.shared_memory import MappedFile
 from tests.training import on_ranks, succeeded
 
 
@@ -20,7 +20,7 @@ def _meet_again_and_again(name):
     met = []
     for turn in range(60):
         dist.barrier()
-        met.append(MappedFile.meet(f"{name}-{turn}"))
+        met.append(MappedFile.open_shared(f"{name}-{turn}"))
     dist.barrier()
     return [identity(file) for file in met]
 

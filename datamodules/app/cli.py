@@ -12,14 +12,14 @@ from lightning.pytorch import seed_everything
 from datamodules import tools
 from datamodules.app import train
 from datamodules.app.config import compose, instantiate, short_errors
-from datamodules.base import DataModule
+from datamodules.cache import folder as cache_folder
 from datamodules.errors import OptionError
-from datamodules.files import absolute, replacing
-from datamodules.images import cache_folder
+from datamodules.modules.base import DataModule
 from datamodules.options import cache_limit
 from datamodules.sources import index
 from datamodules.sources.listing import existing_folder
-from datamodules.splits import SPLITS
+from datamodules.splits.assignment import SPLITS
+from datamodules.system.files import absolute, replacing
 
 Arguments = argparse.Namespace
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from datamodules.files import PathLike, absolute, replacing
 from datamodules.modules.image_folder import ImageFolderDataModule
-from datamodules.progress import track
 from datamodules.sources import index
+from datamodules.system.files import PathLike, absolute, replacing
+from datamodules.system.progress import track
 
 _SIDE, _SMOOTHING = 64, 3
 _COUNTS = {"train": 600, "val": 60, "test": 60}  # of each shape

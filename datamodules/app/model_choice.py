@@ -15,13 +15,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamodules.app import models
 from datamodules.app.config import instantiate
-from datamodules.base import DataModule
+from datamodules.decode.masks import MaskFormat, unpack
 from datamodules.errors import OptionError
-from datamodules.fields import IMAGE, LABEL, MASK
-from datamodules.files import absolute
-from datamodules.images.masks import MaskFormat, unpack
-from datamodules.loading.checkpoint import state_in_checkpoint
-from datamodules.progress import track
+from datamodules.modules.base import DataModule
+from datamodules.system.files import absolute
+from datamodules.system.progress import track
+from datamodules.table.fields import IMAGE, LABEL, MASK
+from datamodules.training.checkpoint import state_in_checkpoint
 
 
 def load_checkpoint(path: str) -> dict[str, Any]:

@@ -20,10 +20,10 @@ from omegaconf import DictConfig
 
 from datamodules.app.config import CONFIGS, RUN_FOLDER, instantiate, lenient, redacted, short_errors
 from datamodules.app.model_choice import load_checkpoint, make_model
-from datamodules.base import DataModule
 from datamodules.errors import OptionError, suggest
-from datamodules.files import absolute
-from datamodules.predictions import PredictionWriter
+from datamodules.modules.base import DataModule
+from datamodules.system.files import absolute
+from datamodules.training.predictions import PredictionWriter
 
 TASKS = ("fit", "validate", "test", "predict")
 

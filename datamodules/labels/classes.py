@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from datamodules.errors import DataError, OptionError, some
-from datamodules.fields import LABEL
-from datamodules.labels.written import WHOLE
+from datamodules.errors import DataError, OptionError, summarize
+from datamodules.labels.raw_labels import WHOLE
 from datamodules.table import MultiHot, Numbers, Table
+from datamodules.table.fields import LABEL
 
 MAX_CLASS_INDEX = 10_000_000
 
@@ -32,7 +32,9 @@ def class_map(names: Mapping[str, set[str]], classes: Sequence[str] | None) -> t
             )
         ordered = classes or numbers_below(max(index.values()) + 1)
     elif classes is not None:
-        raise DataError(f"The data has {some(sorted(everywhere - given.keys()))}, which is not among {some(classes)}.")
+        raise DataError(
+            f"The data has {summarize(sorted(everywhere - given.keys()))}, which is not among {summarize(classes)}."
+        )
     else:
         ordered = sorted_names(everywhere)
         index = {name: number for number, name in enumerate(ordered)}
@@ -51,7 +53,7 @@ def renumber(table: Table, classes: Sequence[str]) -> Table:
     numbers = np.array([index.get(name, -1) for name in table.classes])
     used = column.indices if isinstance(column, MultiHot) else table.selected(column.array)
     if unknown := [table.classes[each] for each in np.unique(used[numbers[used] < 0]).tolist()]:
-        raise OptionError(f"The data has {some(unknown)}, which is not among the classes {some(classes)}.")
+        raise OptionError(f"The data has {summarize(unknown)}, which is not among the classes {summarize(classes)}.")
     if isinstance(column, MultiHot):
         return replace(table.with_column(LABEL, MultiHot(column.bounds, numbers[used], len(classes))), classes=classes)
     return replace(table.with_column(LABEL, Numbers(numbers[column.array])), classes=classes)
@@ -83,6 +85,6 @@ def check_all_trained(names: Mapping[str, set[str]], remedy: str = "list all the
     for split, present in names.items():
         if untrained := sorted(present - names.get("train", present)):
             raise DataError(
-                f"The {split} split has the class {some(untrained)}, which train has not. "
+                f"The {split} split has the class {summarize(untrained)}, which train has not. "
                 f"Correct the name, add training samples, or {remedy}."
             )

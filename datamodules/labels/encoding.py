@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError, OptionError
-from datamodules.fields import LABEL
-from datamodules.labels import written
+from datamodules.labels import raw_labels
 from datamodules.labels.classes import class_map, numbers_below, renumber
-from datamodules.labels.written import Written, names_in
+from datamodules.labels.raw_labels import RawLabels, names_in
 from datamodules.options import LabelType
-from datamodules.skipped import Skipped
 from datamodules.table import Column, MultiHot, Numbers, Table, Values
+from datamodules.table.fields import LABEL
+from datamodules.table.skipped import Skipped
 
 
 def encode(
@@ -29,11 +29,11 @@ def encode(
     encoded = {split: renumber(table, own) if own else table for split, table in tables.items()}
 
     raw = {
-        split: Written.of(column, label_type, own or classes or ())
+        split: RawLabels.of(column, label_type, own or classes or ())
         for split, table in tables.items()
         if isinstance(column := table.columns.get(LABEL), Values)
     }
-    blanks = written.blanks_among(set().union(*(column.names for column in raw.values())))
+    blanks = raw_labels.blanks_among(set().union(*(column.names for column in raw.values())))
     raw = {split: column.without(blanks) for split, column in raw.items()}
     encoded |= {split: _labelled_rows(tables[split], split, column, skipped) for split, column in raw.items()}
     if raw := {split: column for split, column in raw.items() if LABEL in encoded[split].columns}:
@@ -43,7 +43,7 @@ def encode(
     return {split: renumber(table, classes) if classes else table for split, table in encoded.items()}
 
 
-def _labelled_rows(table: Table, split: str, column: Written, skipped: Skipped) -> Table:
+def _labelled_rows(table: Table, split: str, column: RawLabels, skipped: Skipped) -> Table:
     """Test sets whose labels are secret have none, or -1."""
     if None not in column.labels and "-1" not in column.labels:
         return table
@@ -62,19 +62,19 @@ def _labelled_rows(table: Table, split: str, column: Written, skipped: Skipped) 
 
 
 def _encode(
-    columns: dict[str, Written], classes: Sequence[str] | None, label_type: LabelType | None
+    columns: dict[str, RawLabels], classes: Sequence[str] | None, label_type: LabelType | None
 ) -> tuple[dict[str, Column], Sequence[str] | None]:
     labels = [label for column in columns.values() for label in column.labels if label is not None]
     names = {split: column.names for split, column in columns.items()}
     listed = any(isinstance(label, tuple) for label in labels)
     if listed and label_type == "class":
         raise OptionError('label_type="class" needs one label to a sample, but the labels are lists.')
-    flags = written.flag_count(labels) if listed and label_type != "regression" else 0
+    flags = raw_labels.flag_count(labels) if listed and label_type != "regression" else 0
     if flags and flags == len(classes or range(flags)):
         made = {split: MultiHot.of_flags(_floats(column).array) for split, column in columns.items()}
         return dict(made), classes or numbers_below(flags)
     guessing = not label_type and not classes
-    if label_type == "regression" or (guessing and written.are_measurements(set().union(*names.values()), listed)):
+    if label_type == "regression" or (guessing and raw_labels.are_measurements(set().union(*names.values()), listed)):
         return {split: _floats(column) for split, column in columns.items()}, None
     index, classes = class_map(names, classes)
     return {
@@ -82,7 +82,7 @@ def _encode(
     }, classes
 
 
-def _indices(column: Written, index: Mapping[str, int], multi_hot_width: int | None) -> Column:
+def _indices(column: RawLabels, index: Mapping[str, int], multi_hot_width: int | None) -> Column:
     numbers = [[index[name] for name in names_in(label)] for label in column.labels]
     if multi_hot_width is None:
         return Numbers(np.array([each[0] if each else 0 for each in numbers], np.int64)[column.codes])
@@ -90,12 +90,14 @@ def _indices(column: Written, index: Mapping[str, int], multi_hot_width: int | N
     return MultiHot(rows.offsets.to_numpy(), rows.values.to_numpy(), multi_hot_width)
 
 
-def _floats(column: Written) -> Numbers:
+def _floats(column: RawLabels) -> Numbers:
     shape = next(np.shape(label) for label in column.labels if label is not None)
     values = np.zeros((len(column.labels), *shape), np.float32)
     for at, label in enumerate(column.labels):
         try:
-            values[at] = 0 if label is None else np.reshape([written.number(name) for name in names_in(label)], shape)
+            values[at] = (
+                0 if label is None else np.reshape([raw_labels.number(name) for name in names_in(label)], shape)
+            )
         except DataError:
             raise
         except ValueError:

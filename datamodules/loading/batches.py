@@ -10,27 +10,27 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from datamodules.collate import Collate
-from datamodules.errors import OptionError, some
-from datamodules.fields import ID
-from datamodules.hashing import digest
+from datamodules.errors import OptionError, summarize
 from datamodules.loading.samples import Request, Samples
 from datamodules.loading.shaping import Columns
-from datamodules.loading.workspace import Workspace
-from datamodules.seeding import reseed
-from datamodules.skipped import MOST_IN_A_ROW, Failure
+from datamodules.system.hashing import digest
+from datamodules.system.seeding import reseed
 from datamodules.table import Table
 from datamodules.table.columns import Rows
+from datamodules.table.fields import ID
+from datamodules.table.skipped import MOST_IN_A_ROW, Failure
+from datamodules.workers.workspace import Workspace
 
 
 class Task(NamedTuple):
     """A batch to make.
 
-    A bad training sample in slot `i` gives way to `spares[i]`, then `spares[i + 1]`, and so on. `table`, if there is
+    A bad training sample in slot `i` gives way to `replacements[i]`, then the next one. `table`, if there is
     one, is the piece of a stream that the indices refer to.
     """
 
     request: Request
-    spares: Rows | None = None
+    replacements: Rows | None = None
     table: Table | None = None
 
 
@@ -58,7 +58,7 @@ class BatchMaker:
         request = task.request
         failures: list[Failure] = []
         for attempt in range(MOST_IN_A_ROW):
-            good = self._good_samples(samples, request, task.spares, workspace, failures)
+            good = self._good_samples(samples, request, task.replacements, workspace, failures)
             if not len(good):
                 return Result(None, 0, failures)
             try:
@@ -67,15 +67,15 @@ class BatchMaker:
                 raise
             except Exception as error:
                 ids = samples.table.take(ID, request.indices)
-                failure = Failure.of(ids[0], f"collating {some(ids)}", error)
+                failure = Failure.of(ids[0], f"collating {summarize(ids)}", error)
                 if not self.skip:
                     raise failure.error() from error
                 failures += [replace(failure, id=id) for id in ids]
-            if task.spares is None:
+            if task.replacements is None:
                 return Result(None, 0, failures)
             # Any of the samples may be to blame, so training takes a whole other batch.
             count = len(request.indices)
-            others = task.spares.take(np.arange(count) + attempt * count, mode="wrap")
+            others = task.replacements.take(np.arange(count) + attempt * count, mode="wrap")
             request = request._replace(indices=others)
         raise failures[-1].too_many()
 
@@ -83,7 +83,7 @@ class BatchMaker:
         self,
         samples: Samples,
         request: Request,
-        spares: Rows | None,
+        replacements: Rows | None,
         workspace: Workspace,
         failures: list[Failure],
     ) -> Columns | list[Any]:
@@ -94,11 +94,11 @@ class BatchMaker:
             raise next(iter(bad.values())).error()
         failures += bad.values()
         kept = list(loaded)
-        if spares is None:
+        if replacements is None:
             return [sample for slot, sample in enumerate(kept) if slot not in bad]
         slots = np.array(list(bad))
         for attempt in range(MOST_IN_A_ROW - 1):
-            again = Request(spares.take(slots + attempt, mode="wrap"), request.seeds[slots], request.bucket)
+            again = Request(replacements.take(slots + attempt, mode="wrap"), request.seeds[slots], request.bucket)
             loaded, bad = samples.load(again, workspace)
             failures += bad.values()
             for slot, sample in zip(slots.tolist(), loaded, strict=True):

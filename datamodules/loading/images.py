@@ -8,16 +8,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from datamodules.fields import IMAGE, MASK
-from datamodules.hashing import Hashes
-from datamodules.images import kernel
-from datamodules.images.picture import Size, check_alignable
-from datamodules.images.pipeline import Pipeline
-from datamodules.images.reader import ImageReader, Located, Opened
-from datamodules.images.recipe import finish, size_after
-from datamodules.loading.workspace import Job, Workspace
-from datamodules.seeding import reseed
+from datamodules.kernel import resample
+from datamodules.kernel.picture import Size, check_alignable
+from datamodules.loading.reader import ImageReader, Located, Opened
+from datamodules.system.hashing import Hashes
+from datamodules.system.seeding import reseed
 from datamodules.table.columns import Rows
+from datamodules.table.fields import IMAGE, MASK
+from datamodules.transforms.pipeline import Pipeline
+from datamodules.transforms.recipe import finish, size_after
+from datamodules.workers.workspace import Job, Workspace
 
 Fetched = Mapping[tuple[str, int], bytes]  # encoded images that were read ahead, by field and row
 Formats = dict[str, tuple[tuple[int, ...], torch.dtype]]  # of one sample's images, by field
@@ -100,7 +100,7 @@ class ImageBatch:
         reader = self._readers[IMAGE]
         if reader.recipe.fixed_size or not ready.all():
             return reader.recipe.fixed_size
-        sizes = located[IMAGE].layouts[:, kernel.HEIGHT : kernel.WIDTH + 1]
+        sizes = located[IMAGE].layouts[:, resample.HEIGHT : resample.WIDTH + 1]
         return size_after(reader.after_cache, tuple(sizes[0].tolist())) if (sizes == sizes[0]).all() else None
 
     def _render_many(self, located: dict[str, Located], slots: Rows) -> None:

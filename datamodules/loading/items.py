@@ -10,16 +10,17 @@ from torchvision.transforms import v2
 from torchvision.tv_tensors import TVTensor
 
 from datamodules.errors import OptionError
-from datamodules.fields import FIELDS, IMAGE, LABEL, conventional
-from datamodules.images.pairs import changes_only_colour
-from datamodules.images.passes import Form
-from datamodules.images.pipeline import Pipeline
-from datamodules.images.recognise import flatten
+from datamodules.kernel.passes import Form
 from datamodules.loading.images import Problems
 from datamodules.loading.samples import Request, Samples
-from datamodules.loading.workspace import Workspace
-from datamodules.seeding import random_states_kept, reseed
+from datamodules.sources.naming import conventional
+from datamodules.system.seeding import random_states_kept, reseed
 from datamodules.table import Items, Table
+from datamodules.table.fields import FIELDS, IMAGE, LABEL
+from datamodules.transforms.pairs import changes_only_colour
+from datamodules.transforms.pipeline import Pipeline
+from datamodules.transforms.recognise import flatten
+from datamodules.workers.workspace import Workspace
 
 
 @dataclass(frozen=True, eq=False, repr=False)

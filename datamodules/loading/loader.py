@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import ResumeError, some
-from datamodules.fields import ID, LABEL
-from datamodules.images.cache import PixelCache
+from datamodules.cache.pixels import PixelCache
+from datamodules.errors import ResumeError, summarize
 from datamodules.loading.batches import BatchMaker, Result, Task
-from datamodules.loading.checkpoint import state_in_checkpoint
-from datamodules.loading.fit_loop import evaluated_checkpoint
-from datamodules.loading.job import Ranks
+from datamodules.loading.context import Ranks
 from datamodules.loading.plans import Pass, Plan, Step, TablePlan
-from datamodules.loading.runner import Runner, Staffing
 from datamodules.loading.samples import Samples
-from datamodules.skipped import MOST_IN_A_ROW
+from datamodules.table.fields import ID, LABEL
+from datamodules.table.skipped import MOST_IN_A_ROW
+from datamodules.training.checkpoint import state_in_checkpoint
+from datamodules.training.fit_loop import evaluated_checkpoint
+from datamodules.workers.runner import Runner, WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +103,8 @@ class Loader:
             trained = state_in_checkpoint(path).get("classes")
             if trained and trained[: len(ours)] != ours:
                 raise ResumeError(
-                    f"The checkpoint was trained on the classes {some(trained)}, but this loader has {some(ours)}. "
-                    "Give the Trainer the module instead of its loader."
+                    f"The checkpoint was trained on the classes {summarize(trained)}, but this loader has "
+                    f"{summarize(ours)}. Give the Trainer the module instead of its loader."
                 )
 
     def _started(self) -> tuple[Samples, Runner]:
@@ -113,7 +113,7 @@ class Loader:
         if self._runner is None or self._runner[0] != job.ranks:
             maker = replace(self._maker, samples=self._maker.samples.using(self._cache()))
             maker.samples.warm_up()
-            staffing = Staffing(
+            config = WorkerConfig(
                 job.workers,
                 bool(maker.user_code),
                 options.prefetch_factor,
@@ -122,7 +122,7 @@ class Loader:
                 options.channels_last,
                 job.pinned,
             )
-            self._runner = job.ranks, maker.samples, Runner(maker, staffing)
+            self._runner = job.ranks, maker.samples, Runner(maker, config)
             log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self._name, self.path)
         return self._runner[1:]
 
@@ -133,7 +133,7 @@ class Loader:
             yield step, result
 
     def _describe(self, step: Step) -> str:
-        return some((step.task.table or self.dataset.table).take(ID, step.task.request.indices))
+        return summarize((step.task.table or self.dataset.table).take(ID, step.task.request.indices))
 
     def _batches(self, which: Pass, position: int) -> Iterator[tuple[Step, Any]]:
         keep_in_step = self._plan.job.ranks.size > 1

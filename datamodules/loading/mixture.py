@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from datamodules.cache.pixels import PixelCache
 from datamodules.errors import DataError
-from datamodules.fields import IMAGE, LABEL
-from datamodules.images.cache import PixelCache
 from datamodules.loading.images import Canvas, Formats, Problems
 from datamodules.loading.samples import Request, Samples
 from datamodules.loading.shaping import Columns
-from datamodules.loading.workspace import Workspace
+from datamodules.table.fields import IMAGE, LABEL
+from datamodules.workers.workspace import Workspace
 
 PART, INDEX = "module", "index in module"
 
@@ -38,7 +38,7 @@ class MixedSamples(Samples):
 
     @cached_property
     def _shared_formats(self) -> Formats | None:
-        """Parts whose samples are alike draw into one tensor, which spares a copy and the Python for each sample."""
+        """Parts whose samples are alike draw into one tensor, which replacements a copy."""
         first, *others = ((part.formats, set(part.table.columns)) for part in self.parts.values())
         return first[0] if all(each == first for each in others) else None
 

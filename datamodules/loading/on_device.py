@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from datamodules.errors import OptionError
-from datamodules.images.passes import Form
-from datamodules.images.pipeline import Pipeline
+from datamodules.kernel.passes import Form
 from datamodules.loading.samples import Samples, TableSamples
+from datamodules.transforms.pipeline import Pipeline
 
 
 class OnDevice:

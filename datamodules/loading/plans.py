@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.hashing import Hashes, digest, keyed
 from datamodules.loading.batches import Task
+from datamodules.loading.context import Job
 from datamodules.loading.images import Fetched
-from datamodules.loading.job import Job
 from datamodules.loading.read_ahead import ReadAhead
 from datamodules.loading.samples import Request, Samples
 from datamodules.sampling.order import Epoch, Order
 from datamodules.sampling.steps import Layout
-from datamodules.skipped import MOST_IN_A_ROW
+from datamodules.system.hashing import Hashes, digest, keyed
 from datamodules.table.columns import Rows
+from datamodules.table.skipped import MOST_IN_A_ROW
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +101,10 @@ class TablePlan(Plan):
         with closing(ReadAhead(samples, epoch.indices, starts, ends)) as ahead:
             for number in range(len(steps)):
                 start, end = int(starts[number]), int(ends[number])
-                task = Task(self._request(which, epoch, start, end), self._spares(epoch, start, end))
+                task = Task(self._request(which, epoch, start, end), self._replacements(epoch, start, end))
                 yield Step(task, int(steps.ends[number, -1]), number == len(steps) - 1, ahead.reserve(number))
 
-    def _spares(self, epoch: Epoch, start: int, end: int) -> Rows | None:
+    def _replacements(self, epoch: Epoch, start: int, end: int) -> Rows | None:
         """From half an epoch away, so that they suit the sampler, and seldom repeat a sample of the batch."""
         if not (self.training and self.job.skipped.allowed):
             return None

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.fields import IMAGE
 from datamodules.loading.images import Fetched
 from datamodules.loading.samples import Samples
-from datamodules.loading.threads import ThreadPool
 from datamodules.sampling.blocks import Blocks
 from datamodules.table import Table
 from datamodules.table.columns import Rows
+from datamodules.table.fields import IMAGE
 from datamodules.table.remote import RemoteColumn
+from datamodules.workers.threads import ThreadPool
 
 WINDOW_BYTES = 256 << 20  # of blocks whose samples are shuffled together
 AHEAD_BYTES = 128 << 20  # of blocks that are fetched before any step needs them

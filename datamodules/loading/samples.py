@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from datamodules.cache.pixels import PixelCache
+from datamodules.decode.masks import MaskFormat
 from datamodules.errors import DataError
-from datamodules.fields import ID, IMAGE, MASK
-from datamodules.hashing import Hashes
-from datamodules.images.cache import PixelCache
-from datamodules.images.masks import MaskFormat
-from datamodules.images.pipeline import Pipeline
-from datamodules.images.reader import ImageReader
 from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems, formats_at
+from datamodules.loading.reader import ImageReader
 from datamodules.loading.shaping import Columns, Shaping
-from datamodules.loading.workspace import Workspace
-from datamodules.seeding import random_states_kept
-from datamodules.skipped import Failure
+from datamodules.system.hashing import Hashes
+from datamodules.system.seeding import random_states_kept
 from datamodules.table import Table
 from datamodules.table.columns import Rows
+from datamodules.table.fields import ID, IMAGE, MASK
+from datamodules.table.skipped import Failure
+from datamodules.transforms.pipeline import Pipeline
+from datamodules.workers.workspace import Workspace
 
 
 class Request(NamedTuple):
@@ -168,7 +168,7 @@ class TableSamples(Samples):
         readers, pipeline = self._readers[request.bucket], self.pipelines[request.bucket]
         rows = self.table.rows_at(request.indices)
         if self.cache:
-            self.cache.give_way()
+            self.cache.release_memory()
         while True:
             floor = self.cache and self.cache.store.floor
             images = ImageBatch(

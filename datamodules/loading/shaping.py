@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from datamodules.errors import OptionError, suggest
-from datamodules.fields import ID, LABEL, TEXT
-from datamodules.hashing import Hashes, keyed
-from datamodules.seeding import reseed
+from datamodules.system.hashing import Hashes, keyed
+from datamodules.system.seeding import reseed
 from datamodules.table.columns import Rows
+from datamodules.table.fields import ID, LABEL, TEXT
 
 _DROPOUT, _USER_STEPS = 1, 2  # keys that part these draws from the images'
 _UNLIMITED_LENGTH = 1 << 20  # tokenizers without a limit report a huge one

@@ -16,16 +16,16 @@ import xxhash
 from PIL import Image
 
 from datamodules.errors import DataError, OptionError
-from datamodules.hashing import digest
 from datamodules.loading.batches import Task
-from datamodules.loading.job import Job
+from datamodules.loading.context import Job
 from datamodules.loading.plans import Pass, Plan, Step
-from datamodules.loading.runner import Runner, Staffing
 from datamodules.loading.samples import Request, Samples
-from datamodules.loading.workspace import Workspace
 from datamodules.sampling.steps import Layout, even_steps
-from datamodules.seeding import reseed
+from datamodules.system.hashing import digest
+from datamodules.system.seeding import reseed
 from datamodules.table import Stream, Table
+from datamodules.workers.runner import Runner, WorkerConfig
+from datamodules.workers.workspace import Workspace
 
 _END = object()
 
@@ -35,7 +35,7 @@ class _Slice(NamedTuple):
     start: int
     reached: int
     last: bool
-    proof: int  # of what the step's first item was
+    checksum: int  # of what the step's first item was
 
 
 class StreamPlan(Plan):
@@ -58,10 +58,10 @@ class StreamPlan(Plan):
         options, ranks = self.job.options, self.job.ranks_in_step
         reader = _Reader(partial(_slices, self._stream, which, position, self._buffer, self.layout, ranks.rank))
         # In a process of its own, the stream neither blocks training nor draws from the caller's generators.
-        runner = Runner(reader, Staffing(min(1, self.job.workers), in_processes=True, timeout=options.timeout))
+        runner = Runner(reader, WorkerConfig(min(1, self.job.workers), in_processes=True, timeout=options.timeout))
         try:
             for number, part in runner.map(count(), int, lambda number: "the stream's next items"):
-                if not number and len(set(ranks.gather(part and part.proof))) > 1:
+                if not number and len(set(ranks.gather(part and part.checksum))) > 1:
                     raise OptionError(
                         "The stream differs between ranks. It must give every rank the same items in the same "
                         "order, so take out its own split by rank, and seed its private shuffling."
@@ -103,9 +103,9 @@ def _slices(stream: Stream, which: Pass, position: int, buffer: int, layout: Lay
         for number in range(len(steps)):
             start, end = int(steps.starts[number, rank]), int(steps.ends[number, rank])
             places, values = zip(*pending[start:end], strict=True)
-            proof, first = _proof(pending[0][1]) if first else 0, False
+            checksum, first = _checksum(pending[0][1]) if first else 0, False
             reached, last = position + int(steps.ends[number, -1]), ended and number == len(steps) - 1
-            yield _Slice(stream.table(list(values), list(places)), position + start, reached, last, proof)
+            yield _Slice(stream.table(list(values), list(places)), position + start, reached, last, checksum)
         if ended:
             return
         del pending[:step]
@@ -134,9 +134,9 @@ def _shuffled(items: Iterator[Any], size: int, generator: random.Random) -> Iter
     yield from buffer
 
 
-def _proof(item: Any) -> int:
+def _checksum(item: Any) -> int:
     if isinstance(item, Mapping | tuple | list):
-        return digest(*map(_proof, item.values() if isinstance(item, Mapping) else item))
+        return digest(*map(_checksum, item.values() if isinstance(item, Mapping) else item))
     if isinstance(item, torch.Tensor | np.ndarray | Image.Image):
         return xxhash.xxh3_64_intdigest(np.asarray(item.double() if isinstance(item, torch.Tensor) else item).tobytes())
     return digest(item) if isinstance(item, str | bytes | int | float) else 0

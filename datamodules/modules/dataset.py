@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from datamodules import assembly
-from datamodules.base import DataModule, given_splits
-from datamodules.fields import ID, ITEM
-from datamodules.images.albumentations import is_albumentations
-from datamodules.images.following import Given
-from datamodules.images.passes import Form
-from datamodules.images.recognise import flatten, known_name
-from datamodules.images.usual import Usual
+from datamodules.kernel.passes import Form
 from datamodules.loading.items import ItemSamples
 from datamodules.loading.samples import Samples
-from datamodules.sources.objects import read_object, tuple_fields
-from datamodules.sources.unaugmented import without_augmentation
+from datamodules.modules import assembly
+from datamodules.modules.base import DataModule, given_splits
+from datamodules.sources.python import read_object, tuple_fields
 from datamodules.table import Items, Stream, Table
+from datamodules.table.fields import ID, ITEM
+from datamodules.transforms.albumentations import is_albumentations
+from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.transforms.derive import Given
+from datamodules.transforms.recognise import flatten, known_name
+from datamodules.transforms.unaugmented import without_augmentation
 
 
 @dataclass(eq=False, repr=False)
@@ -44,8 +44,8 @@ class DatasetDataModule(DataModule):
             for split, data in given_splits(self).items()
         }
 
-    def usual(self, table: Table) -> Usual | None:
-        return Usual() if self.image_size is not None else None
+    def usual(self, table: Table) -> DefaultRecipe | None:
+        return DefaultRecipe() if self.image_size is not None else None
 
     def _transform(self, split: str, table: Table) -> Any:
         transform = super()._transform(split, table)
@@ -55,7 +55,7 @@ class DatasetDataModule(DataModule):
             return transform
         given = Given.of(other)
         given.warn_of_unknown_steps()
-        return given.without_chance(Usual.centre)
+        return given.without_chance(DefaultRecipe.centre)
 
     def _samples(self, split: str, table: Table) -> Samples:
         given, items = given_splits(self), table.columns.get(ITEM)

@@ -6,14 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from datamodules.base import DataModule
-from datamodules.errors import OptionError, some, suggest
-from datamodules.fields import Columns, split_named
-from datamodules.images.usual import Usual
+from datamodules.errors import OptionError, suggest, summarize
 from datamodules.loading.items import gives_pil_images
-from datamodules.sources.huggingface import folder_of, load, read_dataset, reject_unread_pictures
-from datamodules.sources.huggingface_stream import read_stream
+from datamodules.modules.base import DataModule
+from datamodules.sources.huggingface.datasets import folder_of, load, read_dataset, reject_unread_pictures
+from datamodules.sources.huggingface.streams import read_stream
+from datamodules.sources.naming import ColumnMap, split_named
 from datamodules.table import Stream, Table
+from datamodules.transforms.default_recipes import DefaultRecipe
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class HuggingFaceDataModule(DataModule):
     path: Any
     name: str | None = None
     streaming: bool = False
-    columns: Columns | None = None
+    columns: ColumnMap | None = None
     _: KW_ONLY
     splits: Mapping[str, str] | None = None
     load_options: Mapping[str, Any] | None = None
@@ -46,7 +46,7 @@ class HuggingFaceDataModule(DataModule):
         names = self._names(list(datasets))
         return {split: self._read(datasets[name], split, folder) for split, name in names.items()}
 
-    def usual(self, table: Table) -> Usual | None:
+    def usual(self, table: Table) -> DefaultRecipe | None:
         return super().usual(table) if table.images or gives_pil_images(table) else None
 
     def _read(self, dataset: Any, split: str, folder: Path | None) -> Table | Stream:
@@ -63,5 +63,7 @@ class HuggingFaceDataModule(DataModule):
         if not names and len(present) == 1:
             return {"train": present[0]}
         if not self.splits and (unused := [name for name in present if name not in names.values()]):
-            log.warning("The dataset's split %s is not used; name the ones that you want in splits=.", some(unused))
+            log.warning(
+                "The dataset's split %s is not used; name the ones that you want in splits=.", summarize(unused)
+            )
         return names

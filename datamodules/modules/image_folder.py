@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from datamodules.base import DataModule
 from datamodules.errors import OptionError
-from datamodules.fields import FIELDS, IMAGE, LABEL
-from datamodules.files import PathLike
-from datamodules.images.usual import Usual
 from datamodules.loading.items import gives_pil_images
+from datamodules.modules.base import DataModule
 from datamodules.sources import listing
 from datamodules.sources.folder import read_folder
+from datamodules.system.files import PathLike
 from datamodules.table import Files, Items, Table
+from datamodules.table.fields import FIELDS, IMAGE, LABEL
+from datamodules.transforms.default_recipes import DefaultRecipe
 
 
 @dataclass(init=False, eq=False, repr=False)
@@ -50,8 +50,8 @@ class ImageFolderDataModule(DataModule, _Rooted):
         tables = read_folder(listing.existing_folder(self.root), accepts, self._given_classes)
         return {split: self._with_loader(table) for split, table in tables.items()}
 
-    def usual(self, table: Table) -> Usual | None:
-        return Usual() if self.loader is None or gives_pil_images(table) else None
+    def usual(self, table: Table) -> DefaultRecipe | None:
+        return DefaultRecipe() if self.loader is None or gives_pil_images(table) else None
 
     def _with_loader(self, table: Table) -> Table:
         files = table.columns[IMAGE]

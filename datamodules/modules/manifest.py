@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from datamodules.base import DataModule, given_splits
 from datamodules.errors import DataError
-from datamodules.files import PathLike
+from datamodules.modules.base import DataModule, given_splits
 from datamodules.sources import listing
-from datamodules.sources.manifest import SUFFIXES, Manifest
-from datamodules.sources.split_column import own_splits
+from datamodules.sources.manifest.reader import SUFFIXES, Manifest
+from datamodules.sources.manifest.split_column import own_splits
 from datamodules.sources.text import ENCODING
-from datamodules.storage import Locations, find_files
+from datamodules.system.files import PathLike
+from datamodules.system.storage import Locations, find_files
 from datamodules.table import Table
 
 

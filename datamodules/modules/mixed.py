@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules import assembly
-from datamodules.base import DataModule
-from datamodules.catalogue import Catalogue
-from datamodules.errors import OptionError, some
-from datamodules.fields import ID, ITEM, LABEL, TEXT
+from datamodules.errors import OptionError, summarize
 from datamodules.labels import sorted_names
 from datamodules.loading.mixture import INDEX, PART, MixedSamples
 from datamodules.loading.samples import Samples
+from datamodules.modules import assembly
+from datamodules.modules.base import DataModule
 from datamodules.options import Options
 from datamodules.sampling.order import Order
-from datamodules.shared_splits import without_leaks
+from datamodules.splits.catalogue import Catalogue
+from datamodules.splits.shared import without_leaks
 from datamodules.table import Numbers, Table, Values
+from datamodules.table.fields import ID, ITEM, LABEL, TEXT
 
 _PASSED_ON = tuple(
     "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
@@ -103,7 +103,9 @@ class MixedDataModule(DataModule):
             raise OptionError("Classes merge by name, but a dataset has none. List them in its module's classes=.")
         merged = next(iter(lists), None) if all(each == lists[0] for each in lists) else sorted_names(chain(*lists))
         if self._given_classes and (unlisted := set(merged or ()) - set(self._given_classes)):
-            raise OptionError(f"classes= lacks {some(sorted(unlisted))}. To leave classes out, set it on the modules.")
+            raise OptionError(
+                f"classes= lacks {summarize(sorted(unlisted))}. To leave classes out, set it on the modules."
+            )
         return Catalogue(self._merged(self._given_classes or merged))
 
     def _merged(self, classes: Sequence[str] | None) -> dict[str, Table]:

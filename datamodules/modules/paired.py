@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from datamodules.base import DataModule
-from datamodules.files import PathLike
+from datamodules.modules.base import DataModule
 from datamodules.sources import listing
 from datamodules.sources.paired import read_pairs
 from datamodules.sources.text import ENCODING
+from datamodules.system.files import PathLike
 from datamodules.table import Table
 
 

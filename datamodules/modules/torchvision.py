@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from datamodules.base import DataModule
-from datamodules.fields import IMAGE, LABEL
-from datamodules.files import PathLike, absolute
-from datamodules.hashing import digest
-from datamodules.images.usual import Usual
+from datamodules.modules.base import DataModule
 from datamodules.sources import index
 from datamodules.sources.torchvision import dataset_class, open_splits, read_dataset
+from datamodules.system.files import PathLike, absolute
+from datamodules.system.hashing import digest
 from datamodules.table import Arrays, Table
+from datamodules.table.fields import IMAGE, LABEL
+from datamodules.transforms.default_recipes import DefaultRecipe
 
-_SMALL = Usual(mean=(0.5,), std=(0.5,), area=None, flip=False, centre=1.0, exact=True)
+_SMALL = DefaultRecipe(mean=(0.5,), std=(0.5,), area=None, flip=False, centre=1.0, exact=True)
 _RECIPES = {
     "MNIST": replace(_SMALL, mean=(0.1307,), std=(0.3081,)),
     "FashionMNIST": replace(_SMALL, mean=(0.2860,), std=(0.3530,), flip=True),
@@ -45,9 +45,9 @@ class TorchvisionDataModule(DataModule):
         # STL-10's unlabelled images, and test sets whose labels are secret, have -1.
         return {split: table for split, table in tables.items() if table.take(LABEL).min() >= 0}
 
-    def usual(self, table: Table) -> Usual:
+    def usual(self, table: Table) -> DefaultRecipe:
         if not isinstance(images := table.columns.get(IMAGE), Arrays):
-            return Usual()
+            return DefaultRecipe()
         return replace(_RECIPES.get(dataset_class(self.name).__name__, _SMALL), size=images.pixels.shape[1:3])
 
     def _open(self, download: bool) -> dict[str, Any]:

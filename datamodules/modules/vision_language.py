@@ -8,12 +8,12 @@ import torch
 
 from datamodules.collate import Collate
 from datamodules.errors import OptionError
-from datamodules.fields import IMAGE, TEXT
 from datamodules.modules.manifest import ManifestDataModule
-from datamodules.optional import require
-from datamodules.sources.manifest import Manifest
-from datamodules.storage import Locations
+from datamodules.sources.manifest.reader import Manifest
+from datamodules.system.optional import require
+from datamodules.system.storage import Locations
 from datamodules.table import Table
+from datamodules.table.fields import IMAGE, TEXT
 
 
 @dataclass(eq=False, repr=False)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from datamodules.base import DataModule, given_splits
-from datamodules.fields import Columns
-from datamodules.sources.tar import SUFFIXES, index_shards, read_shards
-from datamodules.storage import Found, Locations, find_files
+from datamodules.modules.base import DataModule, given_splits
+from datamodules.sources.naming import ColumnMap
+from datamodules.sources.tar.shards import SUFFIXES, index_shards, read_shards
+from datamodules.system.storage import Found, Locations, find_files
 from datamodules.table import Table
 
 
@@ -22,7 +22,7 @@ class WebDatasetDataModule(DataModule):
     val: Locations | None = None
     test: Locations | None = None
     predict: Locations | None = None
-    columns: Columns | None = None
+    columns: ColumnMap | None = None
     _: KW_ONLY
     storage_options: Mapping[str, Any] | None = None
 

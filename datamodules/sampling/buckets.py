@@ -14,7 +14,7 @@ Size = tuple[int, int]
 _WIDEST = 2.0
 
 
-def usual_buckets(size: Size) -> list[Size]:
+def default_buckets(size: Size) -> list[Size]:
     """Shapes of up to the same area, from 2:1 to 1:2, whose sides are multiples of 64 (or less, for small sizes)."""
     area = size[0] * size[1]
     unit = next((unit for unit in (64, 32, 16, 8) if 7 * unit <= math.isqrt(area)), 4)

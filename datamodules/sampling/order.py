@@ -9,10 +9,10 @@ import numpy.typing as npt
 import xxhash
 
 from datamodules.errors import OptionError, ResumeError
-from datamodules.hashing import digest
 from datamodules.sampling.blocks import Blocks
 from datamodules.sampling.buckets import batch_by_bucket
 from datamodules.sampling.steps import Layout, Steps, even_steps, given_steps, too_few
+from datamodules.system.hashing import digest
 from datamodules.table.columns import Rows
 
 Draw = Callable[[int, int], tuple[Rows, Rows | None]]  # from seed and epoch to indices, and cuts if they are batched

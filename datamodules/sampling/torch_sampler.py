@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import Sampler
 
 from datamodules.errors import OptionError
-from datamodules.hashing import digest
-from datamodules.seeding import random_states_kept, reseed
+from datamodules.system.hashing import digest
+from datamodules.system.seeding import random_states_kept, reseed
 from datamodules.table.columns import Rows
 
 MAX_DRAWS = 200_000_000

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT, is_image_name
-from datamodules.hashing import has_repeats
-from datamodules.skipped import Skipped
+from datamodules.sources.naming import is_image_name
 from datamodules.sources.text import well_formed
+from datamodules.system.hashing import has_repeats
 from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
 from datamodules.table.columns import Arrow, as_text, is_text, without_dictionary
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table.skipped import Skipped
 
 _JSON = pa.json_()
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.errors import DataError, some
-from datamodules.fields import ID, IMAGE, LABEL, composed, is_image_name
+from datamodules.errors import DataError, summarize
 from datamodules.labels import check_all_trained, sorted_names
 from datamodules.sources import listing
+from datamodules.sources.naming import is_image_name
+from datamodules.system.files import nfc
 from datamodules.table import Numbers, Table
+from datamodules.table.fields import ID, IMAGE, LABEL
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
         files = [name for name in everything if accepts(root, name)]
         # An empty folder keeps its index; one that holds only other files, such as annotations, is no class.
         if files or not everything:
-            found.setdefault(composed(each.name), []).extend(files)
+            found.setdefault(nfc(each.name), []).extend(files)
         else:
             log.info("%s holds no images, so it is no class.", each)
     loose = [name for name in listing.walk(root, below(folder), deep=False) if accepts(root, name)]
@@ -68,7 +70,7 @@ def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
         loose = [name for name in loose if not name.lower().endswith(".svg")]  # a chart of the data
     if loose and any(found.values()):
         raise DataError(
-            f"{folder} has class folders, but also files in no class: {some(loose)}. "
+            f"{folder} has class folders, but also files in no class: {summarize(loose)}. "
             "Move them into a class or out of the folder, or leave them out with is_valid_file=."
         )
     return {"": loose} if loose else found
@@ -81,15 +83,15 @@ def _class_names(found: dict[str, _Classes], classes: Sequence[str] | None) -> S
         absent, unlisted = set(classes) - everywhere, sorted(everywhere - set(classes))
         if absent and unlisted:
             raise DataError(
-                f"classes= lacks the folder {some(unlisted)}, and no folder is named {some(sorted(absent))}."
+                f"classes= lacks the folder {summarize(unlisted)}, and no folder is named {summarize(sorted(absent))}."
             )
         if unlisted:
-            log.info("Leaving out the folders that classes= does not list: %s.", some(unlisted))
+            log.info("Leaving out the folders that classes= does not list: %s.", summarize(unlisted))
         return classes
     check_all_trained(present)
     names = sorted_names((everywhere | found.get("train", {}).keys()) - {""})
     if empty := [name for name in names if name not in everywhere]:
-        log.warning("The class %s has no images, but keeps its index.", some(empty))
+        log.warning("The class %s has no images, but keeps its index.", summarize(empty))
     if names != sorted(names):
         log.info("Classes are ordered by their value (2 before 10), where torchvision orders them as text.")
     return names or None

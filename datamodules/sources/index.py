@@ -12,9 +12,9 @@ import pyarrow as pa
 from filelock import FileLock
 
 from datamodules.errors import DataError
-from datamodules.files import replacing
-from datamodules.hashing import digest
-from datamodules.storage import File
+from datamodules.system.files import replacing
+from datamodules.system.hashing import digest
+from datamodules.system.storage import File
 
 VERSION = 1
 

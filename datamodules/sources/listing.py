@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from datamodules.errors import DataError, some
-from datamodules.fields import composed, is_image_name, plain, split_named
-from datamodules.files import PathLike, absolute
+from datamodules.errors import DataError, summarize
+from datamodules.sources.naming import is_image_name, normalize_name, split_named
+from datamodules.system.files import PathLike, absolute, nfc
 from datamodules.table import Files, Values, unique_ids
 
 log = logging.getLogger(__name__)
 
-_LITTER = frozenset(
+_JUNK_FILES = frozenset(
     "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
     "folder.ico|favicon.ico|icon.ico".split("|")
 )
@@ -41,8 +41,8 @@ _SIGNATURES = re.compile(
 )
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+def is_junk_file(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _JUNK_FILES
 
 
 def existing_folder(root: PathLike) -> Path:
@@ -54,7 +54,7 @@ def existing_folder(root: PathLike) -> Path:
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(entry.path) for entry in entries if not is_litter(entry.name) and entry.is_dir())
+        return sorted(Path(entry.path) for entry in entries if not is_junk_file(entry.name) and entry.is_dir())
 
 
 def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
@@ -64,7 +64,7 @@ def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
         status = os.stat(root / relative)
         if (identity := (status.st_dev, status.st_ino)) not in above:
             with os.scandir(root / relative) as listed:
-                entries = [(entry.name, entry.is_dir()) for entry in listed if not is_litter(entry.name)]
+                entries = [(entry.name, entry.is_dir()) for entry in listed if not is_junk_file(entry.name)]
             for name, is_folder in entries:
                 if not is_folder:
                     yield relative + name
@@ -72,7 +72,7 @@ def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
                     yield from visit(f"{relative}{name}/", above | {identity})
 
     outer = [os.stat(root / each) for each in Path(below).parents]
-    return sorted(visit(below and f"{below}/", frozenset((each.st_dev, each.st_ino) for each in outer)), key=composed)
+    return sorted(visit(below and f"{below}/", frozenset((each.st_dev, each.st_ino) for each in outer)), key=nfc)
 
 
 def is_rare_picture(name: str) -> bool:
@@ -115,7 +115,7 @@ def _named_alike(folders: Sequence[Path], looks_split: Callable[[Path], bool]) -
     """Folders whose names differ only in the split, as "train_imgs" and "val_imgs" do."""
     groups: dict[tuple[str, ...], list[tuple[str, Path]]] = {}
     for folder in folders:
-        first, *rest = re.findall(r"[a-z]+|[^a-z_]+", plain(folder.name)) or [""]
+        first, *rest = re.findall(r"[a-z]+|[^a-z_]+", normalize_name(folder.name)) or [""]
         if split := split_named(first):
             groups.setdefault(tuple(rest), []).append((split, folder))
     alike = (group for group in groups.values() if len(group) > 1 and "train" in dict(group))
@@ -127,10 +127,10 @@ def files(root: Path, names: Sequence[str]) -> Files:
 
 
 def ids(names: Iterable[str]) -> Values:
-    return unique_ids(pa.array([composed(name) for name in names], pa.large_string()))
+    return unique_ids(pa.array([nfc(name) for name in names], pa.large_string()))
 
 
 def mention_the_rest(root: Path, splits: Collection[Path]) -> None:
     others = [each.name for each in subfolders(root) if each not in splits]
     if others := others + list(filter(is_image_name, walk(root, deep=False))):
-        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, some(others))
+        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, summarize(others))

@@ -7,23 +7,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from datamodules.errors import DataError, some
-from datamodules.fields import (
-    CONDITIONING,
-    ID,
-    IMAGE,
-    IMAGE_FIELDS,
-    MASK,
-    TEXT,
-    composed,
-    is_image_name,
-    plain,
-)
-from datamodules.progress import track
-from datamodules.skipped import Skipped
+from datamodules.errors import DataError, summarize
 from datamodules.sources import listing
+from datamodules.sources.naming import is_image_name, normalize_name
 from datamodules.sources.text import prompt_text, read_text
+from datamodules.system.files import nfc
+from datamodules.system.progress import track
 from datamodules.table import Column, Table, Values
+from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, MASK, TEXT
+from datamodules.table.skipped import Skipped
 
 _FOLDERS = {
     IMAGE: "images image imgs img jpegimages target targets",
@@ -43,7 +35,7 @@ def read_pairs(
         missing = [name for field, name in (folders or {}).items() if name and field not in layout]
         if IMAGE not in layout or (missing and split in ("train", "val")):
             present = [each.name for each in listing.subfolders(parent)]
-            raise DataError(f"{parent} has no folder {some(missing or ['images'])}, only {some(present)}.")
+            raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
         tables[split] = _match(root, layout, encoding, skipped, beside=TEXT not in (folders or {}))
     if all(len(table.columns) == 2 for table in tables.values()):
         raise DataError(
@@ -68,7 +60,9 @@ def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, 
     if not inner.get(IMAGE):
         return {"train": (root, found)}
     if loose := list(filter(is_image_name, listing.walk(found[IMAGE], deep=False))):
-        raise DataError(f"{found[IMAGE]} has split folders, but also images in no split: {some(loose)}. Move them.")
+        raise DataError(
+            f"{found[IMAGE]} has split folders, but also images in no split: {summarize(loose)}. Move them."
+        )
     listing.mention_the_rest(found[IMAGE], inner[IMAGE].values())
     return {
         split: (root, {field: each[split] for field, each in inner.items() if split in each}) for split in inner[IMAGE]
@@ -82,7 +76,7 @@ def _captions_are_in_root(root: Path, images: Path | None) -> bool:
         others := [each.name for each in listing.subfolders(root) if each != images and _has_captions(each)]
     ):
         raise DataError(
-            f"{root} has captioned images in {some(others)} as well as in {images.name!r}. "
+            f"{root} has captioned images in {summarize(others)} as well as in {images.name!r}. "
             f'Set folders={{"image": "{images.name}"}} for that folder alone, or {{"image": "."}} for all.'
         )
     return False
@@ -95,7 +89,7 @@ def _has_captions(folder: Path) -> bool:
 
 
 def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[str, Path]:
-    present = {plain(folder.name): folder for folder in listing.subfolders(parent)}
+    present = {normalize_name(folder.name): folder for folder in listing.subfolders(parent)}
     found = {field: parent / name for field, name in (given or {}).items() if name and (parent / name).is_dir()}
     for field, names in _FOLDERS.items():
         candidates = [
@@ -150,7 +144,7 @@ def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] = _
     prefix = os.path.relpath(folder, root)
     for name in sorted(listing.walk(folder), key=listing.is_rare_picture):
         if listing.is_picture(folder, name) if field in IMAGE_FIELDS else name.lower().endswith(suffixes):
-            stem = os.path.splitext(composed(name))[0]
+            stem = os.path.splitext(nfc(name))[0]
             stem = os.path.splitext(stem)[0] if is_image_name(stem) and field != IMAGE else stem  # "1.png.txt"
             path = os.path.normpath(os.path.join(prefix, name))
             # A depth map or a drawing may lie beside the image.

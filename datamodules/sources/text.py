@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.errors import DataError
-from datamodules.fields import TEXT, conventional
+from datamodules.sources.naming import conventional
+from datamodules.table.fields import TEXT
 
 MAX_LINE = 16 << 20  # characters
 CHUNK_ROWS = 1 << 16

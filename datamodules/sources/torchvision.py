@@ -12,19 +12,20 @@ import torchvision
 from PIL import Image
 
 from datamodules.errors import DataError, OptionError, suggest
-from datamodules.fields import FIELDS, ID, IMAGE, LABEL, plain
 from datamodules.labels import numbers_below
-from datamodules.progress import track
 from datamodules.sources import listing
+from datamodules.sources.naming import normalize_name
+from datamodules.system.progress import track
 from datamodules.table import Arrays, Column, Items, Numbers, Table, numbered
+from datamodules.table.fields import FIELDS, ID, IMAGE, LABEL
 
 _LABELS_TO_CHECK = 16
 _SPLIT_NAMES = {"train": ("train", "trainval", "train-standard"), "val": ("val", "valid"), "test": ("test",)}
 
 
 def dataset_class(name: str) -> Any:
-    known = {plain(each).replace("_", ""): each for each in torchvision.datasets.__all__ if each[0].isupper()}
-    if (found := known.get(plain(name).replace("_", ""))) is None:
+    known = {normalize_name(each).replace("_", ""): each for each in torchvision.datasets.__all__ if each[0].isupper()}
+    if (found := known.get(normalize_name(name).replace("_", ""))) is None:
         raise OptionError(f"Torchvision has no dataset {name!r}. {suggest(name.upper(), known.values())}")
     return getattr(torchvision.datasets, found)
 

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from datamodules.hashing import Hashes, hash_strings, keyed
+from datamodules.system.hashing import Hashes, hash_strings, keyed
 
 Rows = npt.NDArray[np.int64]
 Arrow: TypeAlias = pa.Array | pa.ChunkedArray
@@ -20,7 +20,7 @@ _PART = 1 << 18
 
 
 def in_parts(count: int) -> Iterator[slice]:
-    """Working in parts spares large tables their temporary arrays."""
+    """Working in parts replacements large tables their temporary arrays."""
     return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
 
 

@@ -16,8 +16,8 @@ import xxhash
 from PIL import Image
 
 from datamodules.errors import DataError
-from datamodules.hashing import Hashes, hash_strings, keyed
-from datamodules.storage import RemoteFile, common_folder, file_stamp, is_url, without_secrets
+from datamodules.system.hashing import Hashes, hash_strings, keyed
+from datamodules.system.storage import RemoteFile, common_folder, file_stamp, is_url, without_secrets
 from datamodules.table.columns import Arrow, Column, Rows
 
 MAX_FILE_BYTES = 2 << 30

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from datamodules.hashing import Hashes
-from datamodules.progress import track
-from datamodules.storage import RemoteFile
+from datamodules.system.hashing import Hashes
+from datamodules.system.progress import track
+from datamodules.system.storage import RemoteFile
 from datamodules.table.columns import Rows
 from datamodules.table.images import Embedded, ImageColumn, Spans
 

@@ -9,9 +9,9 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
-from datamodules.hashing import Hashes, has_repeats
+from datamodules.system.hashing import Hashes, has_repeats
 from datamodules.table.columns import Arrow, Column, Numbers, Rows, Values, as_text
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
 from datamodules.table.images import ImageColumn
 
 

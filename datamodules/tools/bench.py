@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from datamodules.base import DataModule
 from datamodules.loading.loader import Loader
 from datamodules.loading.samples import Request
-from datamodules.loading.workspace import Workspace
-from datamodules.progress import track
-from datamodules.seeding import random_states_kept
+from datamodules.modules.base import DataModule
+from datamodules.system.progress import track
+from datamodules.system.seeding import random_states_kept
 from datamodules.table import Arrays
+from datamodules.workers.workspace import Workspace
 
 T = TypeVar("T")
 

@@ -11,14 +11,14 @@ import numpy.typing as npt
 import xxhash
 from PIL import Image
 
-from datamodules.base import DataModule
+from datamodules.decode.images import decode
+from datamodules.decode.masks import MaskFormat
 from datamodules.errors import DataError
-from datamodules.fields import IMAGE, LABEL, MASK
-from datamodules.images.decode import decode
-from datamodules.images.masks import MaskFormat
-from datamodules.images.picture import check_alignable
-from datamodules.preview import as_pil
-from datamodules.skipped import Failure
+from datamodules.kernel.picture import check_alignable
+from datamodules.modules.base import DataModule
+from datamodules.modules.preview import as_pil
+from datamodules.table.fields import IMAGE, LABEL, MASK
+from datamodules.table.skipped import Failure
 from datamodules.tools.records import Record, each_record, splits_of, suffix_of
 from datamodules.tools.report import Copy, Problem, Report
 from datamodules.tools.similar import Signature, groups_of_copies, thumbnail

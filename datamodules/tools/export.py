@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from datamodules.base import DataModule
 from datamodules.errors import OptionError
-from datamodules.fields import ID, IMAGE, LABEL, is_image_name, plain
-from datamodules.files import PathLike
 from datamodules.labels import sorted_names
+from datamodules.modules.base import DataModule
+from datamodules.sources.naming import is_image_name, normalize_name
+from datamodules.system.files import PathLike
+from datamodules.table.fields import ID, IMAGE, LABEL
 from datamodules.tools.records import Record, each_record, new_folder, read_or_skip, splits_of, suffix_of
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], fol
         names = record.class_names(values[LABEL])
         values[LABEL] = names if isinstance(values[LABEL], list) else names[0]
     # A column named "split" would split the result again.
-    values = {f"source_{name}" if plain(name) == "split" else name: value for name, value in values.items()}
+    values = {f"source_{name}" if normalize_name(name) == "split" else name: value for name, value in values.items()}
     return {ID: record.id, **paths, **values}
 
 

@@ -8,11 +8,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from datamodules.base import DataModule
-from datamodules.fields import ID, IMAGE, LABEL, TEXT
-from datamodules.files import PathLike, absolute
-from datamodules.sources.tar import PACK_NOTE
+from datamodules.modules.base import DataModule
+from datamodules.sources.tar.shards import PACK_NOTE
+from datamodules.system.files import PathLike, absolute
 from datamodules.table import Numbers
+from datamodules.table.fields import ID, IMAGE, LABEL, TEXT
 from datamodules.tools.records import each_record, new_folder, read_or_skip, splits_of, suffix_of
 
 VERSION = 1

@@ -15,22 +15,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from datamodules.base import DataModule
+from datamodules.decode.images import decode, open_image
 from datamodules.errors import OptionError
-from datamodules.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, LABEL, conventional
-from datamodules.files import PathLike, absolute
-from datamodules.images.decode import decode, open_image
 from datamodules.loading.items import ItemSamples
 from datamodules.loading.mixture import INDEX, PART, MixedSamples, as_fields
 from datamodules.loading.samples import Samples
-from datamodules.machine import usable_cores
+from datamodules.modules.base import DataModule
 from datamodules.modules.mixed import MixedDataModule
-from datamodules.preview import as_pil
-from datamodules.progress import track
-from datamodules.skipped import Failure
-from datamodules.splits import SPLITS
-from datamodules.storage import is_url
+from datamodules.modules.preview import as_pil
+from datamodules.sources.naming import conventional
+from datamodules.splits.assignment import SPLITS
+from datamodules.system.files import PathLike, absolute
+from datamodules.system.limits import usable_cores
+from datamodules.system.progress import track
+from datamodules.system.storage import is_url
 from datamodules.table import Files, Table
+from datamodules.table.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, LABEL
+from datamodules.table.skipped import Failure
 
 T = TypeVar("T")
 Content = tuple[dict[str, bytes], dict[str, Any]]

@@ -10,8 +10,9 @@ import pytest
 import torch.distributed as dist
 from torchvision.transforms import v2
 
-from datamodules.images import cache, cache_folder
-from datamodules.images.picture import Picture
+from datamodules.cache import folder as cache_folder
+from datamodules.cache import pixels as cache
+from datamodules.kernel.picture import Picture
 from datamodules.table import Files
 from tests.data import TO_FLOAT, class_folders, folder, jpeg, pixels, write
 from tests.training import on_ranks, succeeded

@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 from datamodules import DataError
-from datamodules.images.decode import decode, image_size, open_image
-from datamodules.images.jpeg import Jpeg
-from datamodules.images.png import GREY, RGB, RGBA, decode_png
+from datamodules.decode.images import decode, image_size, open_image
+from datamodules.decode.jpeg import Jpeg
+from datamodules.decode.png import GREY, RGB, RGBA, decode_png
 from tests.data import PLAIN, encode, folder, gap, hwc, jpeg, noise, photo, rows, write
 
 PHOTO = photo(0, (48, 32))

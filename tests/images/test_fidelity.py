@@ -17,9 +17,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as reference
 
-from datamodules.images.geometry import plan
-from datamodules.images.passes import Pass
-from datamodules.images.recipe import Recipe, parse
+from datamodules.kernel.geometry import plan
+from datamodules.kernel.passes import Pass
+from datamodules.transforms.recipe import Recipe, parse
 from tests.data import PLAIN, TO_FLOAT, encode, folder, gap, hwc, noise, photo, rows, write
 
 SMOOTH = [InterpolationMode.BICUBIC, InterpolationMode.LANCZOS]

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
-from datamodules.images.decode import decode
-from datamodules.images.jpeg import Jpeg
+from datamodules.decode.images import decode
+from datamodules.decode.jpeg import Jpeg
 from tests.data import encode, noise, photo
 
 SHARES = st.tuples(st.floats(0, 1), st.floats(0, 1)).map(sorted)

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, ManifestDataModule
-from datamodules.sources import delimited, json_records, manifest, text
+from datamodules.sources import text
+from datamodules.sources.manifest import delimited, json_records
+from datamodules.sources.manifest import reader as manifest
 from tests.data import PLAIN, column, hwc, jpeg, photo, png, rows, write
 
 PATHS = ["img/a.png", "img/b c.png", "img/ü.png"]

@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 from torchvision.transforms import v2
 
-from datamodules import DataError, ManifestDataModule, ResumeError, WebDatasetDataModule, storage
+from datamodules import DataError, ManifestDataModule, ResumeError, WebDatasetDataModule
+from datamodules.system import storage
 from datamodules.table import remote
 from tests.data import PLAIN, TO_FLOAT, ids, jpeg, pixels, tar
 from tests.servers import http_server, s3_server

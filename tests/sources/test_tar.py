@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError, WebDatasetDataModule
-from datamodules.sources import tar_index
+from datamodules.sources.tar import members as tar_index
 from tests.data import PLAIN, column, hwc, jpeg, photo, png, rows, tar
 
 PNG = png(0)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
 from datamodules.errors import OptionError
-from datamodules.fields import IMAGE
 from datamodules.loading.mixture import as_fields
+from datamodules.table.fields import IMAGE
 
 CHECKPOINT_KEY = "reference_model"
 

@@ -11,8 +11,8 @@ from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy
 
 from datamodules.app.models.base import Batch, ReferenceModel, fields, small_cnn
 from datamodules.errors import OptionError, suggest
-from datamodules.fields import IMAGE, LABEL
-from datamodules.optional import require
+from datamodules.system.optional import require
+from datamodules.table.fields import IMAGE, LABEL
 
 
 class Classifier(ReferenceModel):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from datamodules.app.models.base import Batch, ReferenceModel, small_cnn
-from datamodules.fields import IMAGE, TEXT
-from datamodules.hashing import digest
+from datamodules.system.hashing import digest
+from datamodules.table.fields import IMAGE, TEXT
 
 _VOCABULARY, _WIDTH, _SHARPNESS = 1 << 14, 64, 10.0
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torchmetrics.classification import MulticlassJaccardIndex
 
 from datamodules.app.models.base import Batch, ReferenceModel, convolution
-from datamodules.fields import CONDITIONING, IMAGE, MASK
+from datamodules.table.fields import CONDITIONING, IMAGE, MASK
 
 
 class TinyUNet(nn.Module):

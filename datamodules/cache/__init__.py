@@ -1,0 +1,1 @@
+"""Decoded pixels, kept for later epochs."""

@@ -1,0 +1,140 @@
+"""An append-only table of pictures in one file, which threads and processes read without locks.
+
+    header (4 KiB) | slots: the offsets of records, by key, open addressing | records: head, then pixels
+
+A record is written whole before a slot points to it, so a kill wastes space at worst. LMDB would do the same job, but
+has one writer at a time, cannot be used across a fork, and cannot give memory back.
+"""
+
+import fcntl
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from datamodules.kernel import resample
+from datamodules.kernel.bits import Bytes
+from datamodules.kernel.geometry import Indices
+from datamodules.kernel.picture import LAYOUT_WIDTH, Picture
+from datamodules.system.shared_memory import MappedFile
+
+VERSION = 1
+
+_END, _FLOOR = 0, 8  # the header: where the next record goes, and where released memory begins (0 for nowhere)
+_SLOTS = 4096
+_WORD = struct.Struct("q")
+_HEAD = struct.Struct(f"16sQ{LAYOUT_WIDTH}q")  # key, checksum, layout
+_LAYOUT_WORDS = 3 + np.arange(LAYOUT_WIDTH)
+_PROBES = 32
+_ALIGNMENT = 32
+
+
+class Store:
+    """`make_room(file, size)` grows the file to at least `size` and says whether it did.
+
+    Writers take turns by locking the file, or else `lock_path`.
+    """
+
+    def __init__(
+        self, file: MappedFile, slots: int, make_room: Callable[[MappedFile, int], bool], lock_path: str | None = None
+    ) -> None:
+        self.file, self._slots, self._make_room, self._lock_path = file, slots, make_room, lock_path
+
+    @property
+    def floor(self) -> int:
+        """Changes when records are released: what was read of them meanwhile may be zeros."""
+        return self._word(_FLOOR)
+
+    @property
+    def used(self) -> int:
+        return self.floor or self._word(_END)
+
+    def find(self, key: bytes, on_disk: bool) -> int:
+        """The record's offset, or 0. On a disk, a checksum catches what a power cut left half written."""
+        for slot in self._probe(key):
+            offset = self._word(slot)
+            if not offset:
+                break
+            head = os.pread(self.file.descriptor, _HEAD.size, offset)
+            if len(head) == _HEAD.size and head.startswith(key):
+                _, checksum, *layout = _HEAD.unpack(head)
+                length = layout[resample.STORED_HEIGHT] * layout[resample.STORED_WIDTH] * layout[resample.CHANNELS]
+                if not on_disk or checksum == _checksum(layout, self._pixels(offset + _HEAD.size, length)):
+                    return offset
+        return 0
+
+    def put(self, key: bytes, picture: Picture, on_disk: bool) -> int:
+        """The new record's offset, or 0 if there is no room."""
+        with self._locked():
+            offset = self._word(_END) or _SLOTS + _WORD.size * self._slots
+            end = offset + _HEAD.size + -(-picture.pixels.size // _ALIGNMENT) * _ALIGNMENT
+            if self.floor or not self._make_room(self.file, end):
+                return 0
+            self.file.write(_END, _WORD.pack(end))
+        layout = picture.layout(offset + _HEAD.size)
+        if on_disk:
+            self.file.write(offset + _HEAD.size, picture.pixels)
+        else:  # the system lets only one thread at a time write to a file, but all of them fill its mapping
+            self._pixels(offset + _HEAD.size, picture.pixels.size)[:] = picture.pixels.reshape(-1)
+        self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if on_disk else 0, *layout))
+        with self._locked():
+            if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
+                self.file.write(free, _WORD.pack(offset))
+        return offset
+
+    def locate(self, offsets: Indices) -> tuple[Bytes, Indices, npt.NDArray[np.bool_]]:
+        """The memory, the records' layouts, and which offsets do hold a record."""
+        memory = self.file.view(int(offsets.max()) + _HEAD.size)
+        layouts = memory.view(np.int64)[offsets[:, None] // _WORD.size + _LAYOUT_WORDS]
+        ends = layouts[:, resample.OFFSET] + layouts[:, resample.STORED_HEIGHT : resample.CHANNELS + 1].prod(axis=1)
+        found = (offsets > 0) & (ends > offsets)
+        if floor := self.floor:
+            found &= ends <= floor
+        return self.file.view(int(ends.max(initial=0, where=found))), layouts, found
+
+    def picture(self, offset: int) -> Picture | None:
+        head = _HEAD.unpack_from(self.file.view(offset + _HEAD.size).data, offset)
+        start, rows, columns, channels, height, width, reduction, _, _, original_height, original_width = head[2:]
+        length = rows * columns * channels
+        if not length or 0 < self.floor < start + length:
+            return None
+        pixels = self._pixels(start, length).reshape(rows, columns, channels)
+        return Picture(pixels, (height, width), reduction, (original_height, original_width))
+
+    def shrink(self, size: int) -> None:
+        """Release the records past `size`, and take no more."""
+        with self._locked():
+            floor = max(min(size, self.used), _SLOTS + _WORD.size * self._slots)
+            self.file.write(_FLOOR, _WORD.pack(floor))
+            self.file.release(floor)
+
+    def _pixels(self, start: int, length: int) -> Bytes:
+        return self.file.view(start + length)[start : start + length]
+
+    def _word(self, offset: int) -> int:
+        return int.from_bytes(os.pread(self.file.descriptor, _WORD.size, offset), "little")
+
+    def _probe(self, key: bytes) -> Iterator[int]:
+        first = int.from_bytes(key[:8])
+        return (_SLOTS + _WORD.size * ((first + step) % self._slots) for step in range(_PROBES))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A descriptor of its own excludes threads and forks alike; lockf's lock would end with any unmapping."""
+        descriptor = os.open(self._lock_path or self.file.lock_path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may have copied the descriptor meanwhile
+            os.close(descriptor)
+
+
+def _checksum(layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(
+        pixels.data, seed=xxhash.xxh3_64_intdigest(struct.pack(f"{LAYOUT_WIDTH}q", *layout))
+    )

@@ -1,1 +1,0 @@
-"""From an image's bytes to its tensor: decoding, transform fusion, the kernel and the cache."""

@@ -1,0 +1,175 @@
+"""What one call of the kernel does: a `Pass` of geometry, and the `Output` that its pixels turn into."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from datamodules.decode.masks import PLACE_VALUES
+from datamodules.kernel import resample
+from datamodules.kernel.bits import Bytes
+from datamodules.kernel.filters import Filter
+from datamodules.kernel.geometry import STEP_WIDTH, Indices, Op, Steps
+from datamodules.kernel.picture import Box, Picture, Size
+from datamodules.system.hashing import Hashes
+
+Colour = tuple[float, float, float]
+
+_RESIZES = (Op.RESIZE, Op.RESIZE_SHORTER, Op.RESIZE_TO_COVER)
+_FLIPS = (Op.FLIP_COLUMNS, Op.FLIP_ROWS)
+_RANDOM = (Op.RANDOM_CROP, Op.RANDOM_AREA, *_FLIPS)
+_LUMA = (0.299, 0.587, 0.114)
+# A reduced-scale decode leaves the typical crop, and the smallest, this much larger than the output. With less than
+# 3, detailed photographs come out more than half a grey level from a full decode, on average.
+_HEADROOM, _LEAST_HEADROOM = 4.0, 1.75
+
+
+class Form(Enum):
+    PIL = "a PIL image"
+    BYTES = "a uint8 tensor"
+    FLOATS = "a float tensor"
+    IDS = "an int64 mask"
+
+
+@dataclass(frozen=True)
+class Output:
+    """The form of a result; grey levels are multiplied by `scale`, then moved by `shift`."""
+
+    form: Form = Form.PIL
+    grey: bool = False
+    channels: int | None = None  # None keeps the picture's
+    scale: tuple[float, ...] = (1.0,)
+    shift: tuple[float, ...] = (0.0,)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {Form.FLOATS: torch.float32, Form.IDS: torch.int64}.get(self.form, torch.uint8)
+
+    def depth(self, channels: int) -> int:
+        depth = 1 if self.form is Form.IDS else self.channels or channels
+        if len(self.scale) > depth:
+            raise ValueError(f"Normalize has {len(self.scale)} means for an image with one channel")
+        return depth
+
+    def normalised(self, mean: Iterable[float], std: Iterable[float]) -> "Output":
+        means, stds = np.array(list(mean), float), np.array(list(std), float)
+        scale, shift = np.broadcast_arrays(self.scale / stds, (self.shift - means) / stds)
+        return replace(self, scale=tuple(scale.tolist()), shift=tuple(shift.tolist()))
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    arguments: tuple[float, ...]
+    number: int = 0  # which transform it came from; with the seed, this decides its random draws
+    filter: Filter = Filter.NEAREST
+    fill: Colour | None = None  # set if the step may pad
+
+    @property
+    def resizes(self) -> bool:
+        return self.op in _RESIZES
+
+    @property
+    def random(self) -> bool:
+        return self.op in _RANDOM
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Steps with at most one resize, no padding before it, and one fill."""
+
+    steps: tuple[Step, ...] = ()
+    output: Output = Output()
+
+    @classmethod
+    def split(cls, steps: Iterable[Step], output: Output) -> tuple["Pass", ...]:
+        """As few passes as can hold the steps, and at least one; the last makes `output`."""
+        groups: list[list[Step]] = [[]]
+        for step in steps:
+            fills = {each.fill for each in groups[-1]} - {None}
+            resized = any(each.resizes for each in groups[-1])
+            # A random area stays with its resize, so that a pass's size never depends on the seed.
+            resizes = step.resizes or step.op is Op.RANDOM_AREA
+            if (resizes and (resized or fills)) or (step.fill and fills - {step.fill}):
+                groups.append([])
+            groups[-1].append(step)
+        return *(cls(tuple(group)) for group in groups[:-1]), cls(tuple(groups[-1]), output)
+
+    def render(self, memory: Bytes, layouts: Indices, seeds: Hashes, slots: Indices, out: npt.NDArray[Any]) -> None:
+        """Render the pictures into their slots of `out`: N×C×H×W, contiguous or channels last."""
+        interleaved = not out.flags.c_contiguous
+        memory = memory.view()
+        memory.flags.writeable = False  # else Numba compiles the kernel twice
+        target = out.transpose(0, 2, 3, 1) if interleaved else out
+        resample.render(self._rows, self._radius, self._colours, memory, layouts, seeds, slots, target, interleaved)
+
+    def render_one(self, picture: Picture, seed: int, out: npt.NDArray[Any], slot: int = 0) -> None:
+        layouts, seeds = np.array([picture.layout()], np.int64), np.array([seed], np.uint64)
+        self.render(picture.pixels.reshape(-1), layouts, seeds, np.array([slot], np.int64), out)
+
+    def __call__(self, picture: Picture, seed: int) -> Picture:
+        """The result, for an output of uint8 pixels."""
+        depth = self.output.depth(picture.pixels.shape[2])
+        pixels = np.empty((1, *self.size_after(picture.size), depth), np.uint8)
+        self.render_one(picture, seed, pixels.transpose(0, 3, 1, 2))
+        return Picture.of(pixels[0], picture.original)
+
+    def size_after(self, size: Size) -> Size:
+        return self.fixed_size or resample.extent(self._rows, self._radius, *size, 1, np.uint64(0))[0]
+
+    def needed(self, size: Size, reduction: int, seed: int) -> Box:
+        return resample.extent(self._rows, self._radius, *size, reduction, np.uint64(seed))[1]
+
+    def reduction(self, size: Size) -> int:
+        """How much smaller an image may be decoded. The random crop has no say, so the cache can keep the result."""
+        if self._radius == Filter.NEAREST or min(size) < 128:
+            return 1
+        room = min(self._shrinkage(size, 0.5) / _HEADROOM, self._shrinkage(size, 0.0) / _LEAST_HEADROOM)
+        return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+
+    def _shrinkage(self, size: Size, quantile: float) -> float:
+        """By how much the resize shrinks a crop whose area is `quantile` of the way from the least to the most."""
+        height, width = float(size[0]), float(size[1])
+        for step in self.steps:
+            a, b, *ratios = (*step.arguments, 0.0)
+            if step.op is Op.RANDOM_AREA:
+                area = height * width * (a + quantile * (b - a))
+                height, width = min(height, math.sqrt(area / ratios[1])), min(width, math.sqrt(area * ratios[0]))
+            elif step.op is Op.RANDOM_CROP:
+                height, width = a, b
+            elif step.resizes:
+                return min(height / a, width / (a if step.op is Op.RESIZE_SHORTER else b))
+        return 1.0
+
+    @cached_property
+    def fixed_size(self) -> Size | None:
+        """The size of every result, if it is the same for all images."""
+        last = next((step for step in reversed(self.steps) if step.op not in _FLIPS), None)
+        if last and last.op in (Op.RESIZE, Op.CENTER_CROP, Op.RANDOM_CROP):
+            return int(last.arguments[0]), int(last.arguments[1])
+        return None
+
+    @cached_property
+    def _rows(self) -> Steps:
+        rows = np.zeros((len(self.steps), STEP_WIDTH))
+        for row, step in zip(rows, self.steps, strict=True):
+            row[: 2 + len(step.arguments)] = step.op, step.number, *step.arguments
+        return rows
+
+    @cached_property
+    def _radius(self) -> int:
+        return int(next((step.filter for step in self.steps if step.resizes), Filter.NEAREST))
+
+    @cached_property
+    def _colours(self) -> resample.Floats:
+        colours = np.zeros((4, 3), np.float32)
+        colours[resample.PAD_WITH] = next((step.fill for step in self.steps if step.fill), 0)
+        colours[resample.MIX] = PLACE_VALUES if self.output.form is Form.IDS else _LUMA if self.output.grey else 0
+        colours[resample.SCALE], colours[resample.SHIFT] = self.output.scale, self.output.shift
+        return colours

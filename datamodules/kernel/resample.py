@@ -1,0 +1,246 @@
+"""The fused kernel: crop, resize, flip, pad and normalise in one pass, straight into the batch, without the GIL.
+
+Each output row is made in three moves that stay in the CPU's cache: blend the source rows into one line of floats,
+blend that line's pixels into three planes, then round, scale and store them.
+"""
+
+import numpy as np
+import numpy.typing as npt
+from numba import njit
+
+from datamodules.kernel.bits import Bytes
+from datamodules.kernel.filters import Weights, taps
+from datamodules.kernel.geometry import FILL, Indices, Steps, plan
+from datamodules.kernel.picture import Box, Size
+from datamodules.kernel.simd import (
+    LANES,
+    PIXELS,
+    PLACES,
+    load,
+    load_pixels,
+    load_run,
+    load_run_backwards,
+    multiply_add,
+    repeat,
+    store,
+    store_planes,
+    whole_levels,
+)
+from datamodules.system.hashing import Hashes
+
+Floats = npt.NDArray[np.float32]
+
+# The columns of `layouts`, which has a row for each picture in `memory`.
+OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LEFT = range(9)
+# The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
+PAD_WITH, MIX, SCALE, SHIFT = range(4)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def render(
+    steps: Steps,
+    radius: int,
+    colours: Floats,
+    memory: Bytes,
+    layouts: Indices,
+    seeds: Hashes,
+    slots: Indices,
+    out: npt.NDArray[np.generic],
+    interleaved: bool,
+) -> None:
+    """Render picture `i` with `seeds[i]` into `out[slots[i]]`; `out` is N×H×W×C if interleaved, else N×C×H×W."""
+    height, width = (out.shape[1], out.shape[2]) if interleaved else (out.shape[2], out.shape[3])
+    depth = out.shape[3] if interleaved else out.shape[1]
+    stride = -(-width // PIXELS) * PIXELS
+    planes = np.zeros(3 * stride, np.float32)
+    flat = out.reshape(-1)
+    mixed = colours[MIX, 0] != 0
+    for index in range(len(layouts)):
+        layout = layouts[index]
+        rows, columns = plan(steps, layout[HEIGHT], layout[WIDTH], seeds[index])
+        if len(rows.picks) != height or len(columns.picks) != width or not 0 <= slots[index] < len(out):
+            raise ValueError("the picture does not fit its place in the batch")
+        channels = layout[CHANNELS]
+        pitch = layout[STORED_WIDTH] * channels
+        tops, row_weights = taps(rows, radius, layout[REDUCTION])
+        lefts, column_weights = taps(columns, radius, layout[REDUCTION])
+        tops -= layout[TOP]
+        lefts -= layout[LEFT]
+        (top, bottom), (left, right) = _reach(tops, row_weights), _reach(lefts, column_weights)
+        if min(top, left) < 0 or right > layout[STORED_WIDTH] or bottom > layout[STORED_HEIGHT]:
+            raise ValueError("the picture is smaller than its header says")
+        if layout[OFFSET] < 0 or layout[OFFSET] + bottom * pitch > len(memory):
+            raise ValueError("the picture lies outside its memory")
+
+        span = (right - left) * channels
+        line = np.zeros(span + LANES, np.float32)
+        # One pixel for each needs no blending, and most of a row is usually one run, forwards or backwards.
+        copies = row_weights.shape[1] == 1 and column_weights.shape[1] == 1
+        run = _middle_run(lefts) if copies and channels == 3 else (0, 0, 1)
+        starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
+        padded = np.nonzero(columns.picks == FILL)[0]
+        for y in range(height):
+            if rows.picks[y] == FILL:
+                for x in range(width):
+                    _pad(planes, stride, x, colours)
+            else:
+                start = layout[OFFSET] + tops[y] * pitch
+                if copies:
+                    _copy_row(memory, start, lefts, run, channels, planes, stride)
+                else:
+                    _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
+                    _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
+                for column in padded:
+                    _pad(planes, stride, int(column), colours)
+            if mixed and channels == 3:
+                _mix(planes, stride, colours)
+            apart = stride if channels == 3 and not mixed else 0
+            at = slots[index] * depth * height * width
+            if interleaved and depth == 3:
+                _store_interleaved(planes, apart, colours, flat, at + y * width * 3, width)
+            else:
+                for channel in range(depth):
+                    _store(planes, channel * apart, colours, channel, flat, at + (channel * height + y) * width, width)
+
+
+@njit(cache=True)  # too brief to be worth passing the GIL around
+def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[Size, Box]:
+    """The size of the result, and the stored pixels that it takes to make it."""
+    rows, columns = plan(steps, height, width, seed)
+    top, bottom = _reach(*taps(rows, radius, reduction))
+    left, right = _reach(*taps(columns, radius, reduction))
+    return (len(rows.picks), len(columns.picks)), (top, left, bottom, right)
+
+
+@njit(nogil=True, cache=True)
+def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
+    low = high = first[0]
+    for value in first:
+        low, high = min(low, value), max(high, value)
+    return low, high + weights.shape[1]
+
+
+@njit(nogil=True, cache=True)
+def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: int) -> tuple[Indices, Floats]:
+    """Each output pixel's start in the line, and its weights laid out as `_blend_columns` loads them."""
+    count = weights.shape[1]
+    starts = np.zeros(stride, np.int64)
+    spread = np.zeros(stride * count * 4, np.float32)
+    for x in range(len(lefts)):
+        starts[x] = (lefts[x] - left) * channels
+        for tap in range(count):
+            for lane in range(4):
+                spread[np.uint64((x // PIXELS * count + tap) * LANES + PLACES[x % PIXELS] * 4 + lane)] = weights[x, tap]
+    return starts, spread
+
+
+@njit(forceinline=True)
+def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, span: int) -> None:
+    count = weights.shape[1]
+    # A vector may reach past the end of the span, but not past the end of the memory.
+    safe = len(memory) - start - (count - 1) * pitch - LANES + 1
+    x = 0
+    while x < min(span, safe):
+        total = repeat(np.float32(0))
+        for tap in range(count):
+            total = multiply_add(load(memory, start + tap * pitch + x), repeat(weights[y, tap]), total)
+        store(line, x, total)
+        x += LANES
+    if x < span:
+        _blend_tail(memory, start, pitch, weights, y, line, x, span)
+
+
+@njit(nogil=True, cache=True)
+def _blend_tail(
+    memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, x: int, span: int
+) -> None:
+    """The same arithmetic, so that pixels do not depend on where the picture lies."""
+    total = repeat(np.float32(0))
+    for tap in range(weights.shape[1]):
+        for at in range(x, span):
+            line[np.uint64(at)] = memory[np.uint64(start + tap * pitch + at)]
+        total = multiply_add(load(line, x), repeat(weights[y, tap]), total)
+    store(line, x, total)
+
+
+@njit(forceinline=True)
+def _blend_columns(
+    line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
+) -> None:
+    at = 0
+    for x in range(0, stride, PIXELS):
+        total = repeat(np.float32(0))
+        for tap in range(count):
+            total = multiply_add(load_pixels(line, starts, x, tap * channels), load(spread, at), total)
+            at += LANES
+        store_planes(planes, x, stride, whole_levels(total))
+
+
+@njit(forceinline=True)
+def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
+    for channel in range(3):
+        planes[channel * stride + x] = colours[PAD_WITH, channel]
+
+
+# Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
+
+
+@njit(nogil=True, cache=True)
+def _middle_run(lefts: Indices) -> tuple[int, int, int]:
+    """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
+    start = end = len(lefts) // 2
+    direction = -1 if start and lefts[start] < lefts[start - 1] else 1
+    while start and lefts[start - 1] == lefts[start] - direction:
+        start -= 1
+    while end + 1 < len(lefts) and lefts[end + 1] == lefts[end] + direction:
+        end += 1
+    return start, end + 1, direction
+
+
+@njit(forceinline=True)
+def _copy_row(
+    memory: Bytes, start: int, lefts: Indices, run: tuple[int, int, int], channels: int, planes: Floats, stride: int
+) -> None:
+    first, end, direction = run
+    if end - first < PIXELS:
+        first = end = 0
+    for block in range(first, end, PIXELS):
+        x = min(block, end - PIXELS)
+        if direction > 0:
+            store_planes(planes, x, stride, load_run(memory, start + 3 * lefts[x]))
+        else:
+            store_planes(planes, x, stride, load_run_backwards(memory, start + 3 * lefts[x + PIXELS - 1]))
+    for outside in range(len(lefts) - (end - first)):
+        x = outside if outside < first else outside + end - first
+        for channel in range(channels):
+            planes[np.uint64(channel * stride + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]
+
+
+@njit(forceinline=True)
+def _mix(planes: Floats, stride: int, colours: Floats) -> None:
+    red, green, blue = colours[MIX, 0], colours[MIX, 1], colours[MIX, 2]
+    for x in range(stride):
+        others = green * planes[np.uint64(stride + x)] + blue * planes[np.uint64(2 * stride + x)]
+        value = np.rint(red * planes[x] + others)
+        planes[x] = value - np.float32(1 << 24) * (value >= 1 << 23)  # a mask's three bytes have a sign
+
+
+@njit(forceinline=True)
+def _store(
+    planes: Floats, start: int, colours: Floats, channel: int, out: npt.NDArray[np.generic], at: int, width: int
+) -> None:
+    scale, shift = colours[SCALE, channel], colours[SHIFT, channel]
+    for x in range(width):
+        out[np.uint64(at + x)] = planes[np.uint64(start + x)] * scale + shift
+
+
+@njit(forceinline=True)
+def _store_interleaved(
+    planes: Floats, apart: int, colours: Floats, out: npt.NDArray[np.generic], at: int, width: int
+) -> None:
+    scale = colours[SCALE, 0], colours[SCALE, 1], colours[SCALE, 2]
+    shift = colours[SHIFT, 0], colours[SHIFT, 1], colours[SHIFT, 2]
+    for x in range(width):
+        out[np.uint64(at + 3 * x)] = planes[x] * scale[0] + shift[0]
+        out[np.uint64(at + 3 * x + 1)] = planes[np.uint64(apart + x)] * scale[1] + shift[1]
+        out[np.uint64(at + 3 * x + 2)] = planes[np.uint64(2 * apart + x)] * scale[2] + shift[2]

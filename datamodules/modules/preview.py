@@ -1,0 +1,142 @@
+"""A batch drawn as a grid: un-normalised, pairs side by side, masks laid over their images, and captions below."""
+
+import colorsys
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from datamodules.errors import OptionError
+from datamodules.loading.mixture import PART, MixedSamples, as_fields
+from datamodules.loading.samples import Samples
+from datamodules.sources.naming import conventional
+from datamodules.table.fields import CONDITIONING, ID, IMAGE, LABEL, MASK, TEXT
+
+_SIDE, _GAP, _LINE, _MOST_LINES = 208, 10, 18, 3
+_ROW_WIDTH = 4 * (_SIDE + _GAP)
+_INK, _PAPER = "#1b1f24", "white"
+
+
+def draw_batch(batch: Any, dataset: Samples) -> Image.Image:
+    fields = {conventional(str(key)) or key: values for key, values in reversed(list(as_fields(batch).items()))}
+    if IMAGE not in fields:
+        raise OptionError(f"There is no image to show among the batch's fields: {list(fields)}.")
+    count = len(fields[IMAGE])
+    samples = [{name: values[at] for name, values in fields.items() if _has(values, count)} for at in range(count)]
+    return _grid([_tile(sample, dataset) for sample in samples])
+
+
+def _has(values: Any, count: int) -> bool:
+    return isinstance(values, list | torch.Tensor) and len(values) == count
+
+
+def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image], str]:
+    source = dataset.parts[int(sample[PART])] if isinstance(dataset, MixedSamples) else dataset
+    pipelines = getattr(source, "pipelines", None)
+    image = _fit(as_pil(sample[IMAGE], pipelines[0].normalize if pipelines else None))
+    pictures, notes = [image], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
+    if sample.get(CONDITIONING) is not None:
+        pictures.insert(0, _fit(as_pil(sample[CONDITIONING])))
+    if sample.get(MASK) is not None:
+        mask = np.asarray(sample[MASK]).squeeze()
+        ignored = getattr(getattr(source, "mask_format", None), "ignore_index", 255)
+        pictures.append(_overlay(image, mask, ignored))
+        names = ["ignored" if id == ignored else _name(id, dataset.classes) for id in np.unique(mask).tolist()]
+        notes.append(f"mask: {', '.join(names)}")
+    return pictures, "  |  ".join(str(note) for note in notes if note) or str(sample.get(ID, ""))
+
+
+def as_pil(image: Any, normalize: Any = None) -> Image.Image:
+    """An image from a C×H×W or H×W tensor, with a Normalize step undone."""
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    tensor = torch.as_tensor(image).cpu()
+    tensor = tensor[None] if tensor.ndim == 2 else tensor
+    if tensor.ndim == 3 and len(tensor) not in (1, 3) and tensor.shape[2] in (1, 3):
+        tensor = tensor.permute(2, 0, 1)
+    if tensor.ndim != 3 or len(tensor) not in (1, 3):
+        raise OptionError(f"A tensor of shape {tuple(tensor.shape)} cannot be shown as an image.")
+    if tensor.dtype != torch.uint8:
+        tensor = tensor.float()
+        if normalize is not None:
+            tensor = tensor * torch.as_tensor(normalize.std).view(-1, 1, 1) + torch.as_tensor(normalize.mean).view(
+                -1, 1, 1
+            )
+        elif tensor.min() < 0 or tensor.max() > 1:  # scaled in some way that we do not know
+            tensor = (tensor - tensor.min()) / (tensor.max() - tensor.min()).clamp(min=1e-9)
+        tensor = (tensor.clamp(0, 1) * 255).round().byte()
+    return Image.fromarray(tensor.expand(3, -1, -1).permute(1, 2, 0).numpy())
+
+
+def _fit(image: Image.Image) -> Image.Image:
+    scale = _SIDE / max(image.size)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS)
+
+
+def _overlay(image: Image.Image, mask: np.ndarray[Any, Any], ignored: int) -> Image.Image:
+    ids = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST))
+    pixels = np.asarray(image.convert("L").convert("RGB")) * 0.45
+    for id in np.unique(ids).tolist():
+        colour = (1, 1, 1) if id == ignored else colorsys.hsv_to_rgb(id * 0.618 % 1, 0.9, float(id > 0))
+        pixels[ids == id] += np.array(colour) * 140
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def _name(index: int, classes: Sequence[str] | None) -> str:
+    return classes[index] if classes and 0 <= index < len(classes) else str(index)
+
+
+def _label(label: Any, classes: Sequence[str] | None) -> str | None:
+    if not isinstance(label, torch.Tensor):
+        return None if label is None else str(label)
+    if not label.ndim and not label.is_floating_point():
+        return _name(int(label), classes)
+    if classes and label.shape == (len(classes),):
+        shares = sorted(
+            ((share, name) for share, name in zip(label.tolist(), classes, strict=True) if share), reverse=True
+        )
+        return ", ".join(name if share == 1 else f"{name} {share:.0%}" for share, name in shares)
+    return ", ".join(f"{value:.4g}" for value in label.flatten()[:8].tolist())
+
+
+def _grid(tiles: list[tuple[list[Image.Image], str]]) -> Image.Image:
+    width = max(sum(picture.width + 2 for picture in pictures) - 2 for pictures, _ in tiles)
+    height = max(picture.height for pictures, _ in tiles for picture in pictures)
+    captions = [_wrapped(caption, width) for _, caption in tiles]
+    cell = width + _GAP, height + _LINE * max(map(len, captions)) + 4 + _GAP
+    across = min(len(tiles), max(1, round(_ROW_WIDTH / cell[0])))
+    sheet = Image.new("RGB", (across * cell[0] + _GAP, math.ceil(len(tiles) / across) * cell[1] + _GAP), _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    for at, ((pictures, _), lines) in enumerate(zip(tiles, captions, strict=True)):
+        left, top = _GAP + at % across * cell[0], _GAP + at // across * cell[1]
+        for number, line in enumerate(lines):
+            draw.text((left, top + pictures[0].height + 3 + number * _LINE), line, _INK, _font())
+        for picture in pictures:
+            sheet.paste(picture, (left, top))
+            left += picture.width + 2
+    return sheet
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    lines: list[str] = []
+    rest = " ".join(text.split())[:400]
+    while rest and len(lines) < _MOST_LINES:
+        end = next((end for end in range(len(rest), 1, -1) if _font().getlength(rest[:end] + "…") <= width), 1)
+        if end < len(rest) and " " in rest[: end + 1]:
+            end = rest.rindex(" ", 0, end + 1)
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines[:-1], lines[-1] + "…"] if rest else lines
+
+
+@cache
+def _font() -> Any:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 13)  # has many more letters than Pillow's own
+    except OSError:
+        return ImageFont.load_default(14)

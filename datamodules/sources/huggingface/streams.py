@@ -1,0 +1,127 @@
+"""Streams of the `datasets` library."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from datamodules import labels
+from datamodules.errors import DataError, OptionError, summarize
+from datamodules.options import LabelType
+from datamodules.sources import arrow, naming
+from datamodules.sources.huggingface.datasets import class_names
+from datamodules.sources.naming import ColumnMap
+from datamodules.system.hashing import digest
+from datamodules.system.seeding import random_states_kept
+from datamodules.table import Numbers, Stream, Table, Values
+from datamodules.table.columns import is_text
+from datamodules.table.fields import IMAGE, LABEL, TEXT
+from datamodules.table.skipped import Skipped
+
+# The library's steps that give the same rows in whatever order the shards come.
+_ORDER_FREE = frozenset(
+    "ExamplesIterable ArrowExamplesIterable RebatchedArrowExamplesIterable SelectColumnsIterable "
+    "FormattedExamplesIterable MappedExamplesIterable FilteredExamplesIterable BufferShuffledExamplesIterable "
+    "InterleavedShardsExamplesIterable VerticallyConcatenatedMultiSourcesExamplesIterable".split()
+)
+
+
+def read_stream(
+    dataset: Any,
+    split: str,
+    columns: ColumnMap | None,
+    classes: Sequence[str] | None,
+    label_type: LabelType | None,
+    buffer: int,
+) -> Stream:
+    features = dataset.features
+    dataset = (dataset.decode(False) if features else dataset).with_format(None)
+    with random_states_kept():
+        first = next(iter(dataset), None)
+    if first is None:
+        raise DataError(f"The {split} stream is empty.")
+    arrays = {name: _array([value]) for name, value in first.items()}
+    where = f"The {split} stream"
+    sources = naming.assign(
+        arrays, naming.for_split(columns, arrays, split), lambda name: arrow.holds_images(arrays[name]), where
+    )
+    if IMAGE not in sources:
+        raise DataError(
+            f"{where} has no column that is plainly the image, among {summarize(arrays, 20)}. Set columns=."
+        )
+    if isinstance(first[sources[IMAGE]], torch.Tensor | np.ndarray | list):
+        raise OptionError(f"{where} has arrays for images. Transform them in train_transform instead of in its map.")
+    own = class_names(features, sources)
+    if split != "train" and LABEL in sources and first[sources[LABEL]] in (None, -1):
+        del sources[LABEL]
+    table = _Tables(sources, split, own, classes, label_type)
+    shuffles_shards = buffer > 0 and _is_order_free(getattr(dataset, "_ex_iterable", None))
+    return Stream(partial(_items, dataset, shuffles_shards), table, buffer, table([first], [0]).select(np.arange(0)))
+
+
+def _is_order_free(step: Any) -> bool:
+    """Under `skip` or a filter by index, another order of shards would pick other rows, such as validation's."""
+    inner = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    by_place = getattr(step, "with_indices", False)
+    return type(step).__name__ in _ORDER_FREE and not by_place and all(map(_is_order_free, inner))
+
+
+def _items(dataset: Any, shuffles_shards: bool, seed: int, epoch: int) -> Any:
+    # Shards change places, and our own buffer mixes their rows.
+    return dataset.shuffle(digest(seed, epoch) >> 32, buffer_size=1) if shuffles_shards else dataset
+
+
+def _array(values: list[Any]) -> pa.Array:
+    if isinstance(values[0], Image.Image):
+        return pa.array([_encoded(value) for value in values], pa.large_binary())
+    if isinstance(values[0], dict) and values[0].keys() == {"bytes", "path"}:
+        return pa.array(values, pa.struct({"bytes": pa.large_binary(), "path": pa.string()}))
+    return arrow.to_arrow([each.tolist() if isinstance(each, torch.Tensor | np.ndarray) else each for each in values])
+
+
+def _encoded(image: Image.Image) -> bytes:
+    out = io.BytesIO()
+    image.save(out, "TIFF")  # holds every mode, and takes no time to compress
+    return out.getvalue()
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """Makes a table of a few items. `own` are the dataset's class names, and `classes` the user's."""
+
+    sources: Mapping[str, str]
+    split: str
+    own: Sequence[str] | None
+    classes: Sequence[str] | None
+    label_type: LabelType | None
+
+    def __call__(self, items: list[Any], places: list[int]) -> Table:
+        where = f"The {self.split} stream from item {places[0]}"
+        made = {
+            field: arrow.column_of(field, _array([item[name] for item in items]), where, os.getcwd())
+            for field, name in self.sources.items()
+        }
+        if isinstance(texts := made.get(TEXT), Values) and not is_text(texts.array):
+            raise OptionError("A stream has one text to a row. Pick one from each list with the dataset's map.")
+        table = arrow.sample_table(made, pa.array([f"{self.split}/{place}" for place in places]), self.own)
+        if (
+            self.own
+            or self.classes
+            or self.label_type == "regression"
+            or not isinstance(column := made.get(LABEL), Values)
+        ):
+            return labels.encode({self.split: table}, self.classes, self.label_type, Skipped())[self.split]
+        # A stream's classes cannot be counted beforehand, but numbers need no map.
+        values = np.array(column.array.to_pylist())
+        if column.array.null_count:
+            raise DataError(f"{where} has a sample without a label. Take such rows out with the dataset's filter.")
+        if values.dtype.kind not in "biuf" or self.label_type == "multilabel":
+            raise OptionError(f"{where} needs all its classes listed in classes=.")
+        return table.with_column(LABEL, Numbers(values.astype(np.float32 if values.dtype.kind == "f" else np.int64)))

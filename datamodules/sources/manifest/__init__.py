@@ -1,0 +1,1 @@
+"""Files that list images: text, CSV, JSON and Parquet."""

@@ -1,0 +1,89 @@
+"""The paths in a manifest, as people write them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, summarize
+from datamodules.sources import listing
+from datamodules.sources.naming import IMAGE_SUFFIXES, SUFFIX_PATTERN, is_image_name
+from datamodules.table import Files
+from datamodules.table.columns import Arrow
+
+_PATHS_TO_TRY = 20  # a few files may be missing
+
+
+def tidy(paths: Arrow, start: Path, where: str) -> Arrow:
+    """Paths from `start`, with "/", so that ids are the same on every machine. Blanks are null."""
+    if pa.types.is_nested(paths.type) or isinstance(paths.type, pa.BaseExtensionType):
+        raise DataError(f"{where}: an image is given by one path, not by {paths[0].as_py()!r}.")
+    paths = pc.replace_substring(pc.utf8_trim_whitespace(paths.cast(pa.string())), "\\", "/")
+    if pc.any(pc.match_substring(paths, "://")).as_py():
+        raise DataError(f"{where} lists URLs. Download the images first, or pack them into tar shards or Parquet.")
+    for prefix in (f"{start}/", "./"):
+        if pc.any(starts := pc.starts_with(paths, prefix)).as_py():
+            paths = pc.if_else(starts, pc.utf8_slice_codeunits(paths, len(prefix)), paths)
+    return pc.if_else(pc.equal(paths, ""), None, paths)
+
+
+def rebased(paths: Arrow, start: Path, root: Path) -> Arrow:
+    """Paths from `start` as paths from `root`."""
+    if start == root:
+        return paths
+    return pc.if_else(
+        pc.starts_with(paths, "/"), paths, pc.binary_join_element_wise(os.path.relpath(start, root), paths, "/")
+    )
+
+
+def have_suffixes(paths: Arrow) -> bool:
+    return bool(pc.all(pc.match_substring_regex(paths, f"(?i)({SUFFIX_PATTERN})$")).as_py())
+
+
+def likely_folders(manifest: Path) -> list[Path]:
+    """COCO has annotations/captions_val2017.json and val2017/; competitions have train.csv and train/."""
+    own, name = manifest.parent, manifest.stem.rpartition("_")[2]
+    return [own, *(each / name for each in (own, own.parent, own / "images", own.parent / "images")), own / "images"]
+
+
+def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arrow]:
+    """The first of the folders that has most of the files, and the paths from it. They may be `bare` of extensions."""
+    first = paths[:_PATHS_TO_TRY]
+
+    endings = ["", *(case(each) for each in IMAGE_SUFFIXES for case in (str.lower, str.upper))] if bare else [""]
+
+    def count(folder: Path, tried: Arrow) -> int:
+        names = filter(None, tried.to_pylist()) if folder.is_dir() else ()
+        return sum(any(os.path.isfile(f"{folder / name}{ending}") for ending in endings) for name in names)
+
+    if pc.all(pc.starts_with(first, "/")).as_py() and not count(folders[0], first):
+        # Some lists start each path with "/", and mean the root.
+        relative = pc.utf8_ltrim(first, "/")
+        if any(count(folder, relative) for folder in folders):
+            first, paths = relative, pc.utf8_ltrim(paths, "/")
+    return max(folders, key=lambda folder: count(folder, first)) if folders[1:] else folders[0], paths
+
+
+def with_suffixes(files: Files) -> Files:
+    """Give each name that lacks its extension that of the one image with this stem."""
+
+    @cache
+    def by_stem(folder: Path) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in filter(is_image_name, listing.walk(folder, deep=False) if folder.is_dir() else ()):
+            found.setdefault(os.path.splitext(name)[0], []).append(name)
+        return found
+
+    paths = files.paths.to_pylist()
+    for row, path in enumerate(paths):
+        if path and not is_image_name(path):
+            folder, name = os.path.split(path)
+            matches = by_stem(Path(files.root, folder)).get(name, [name])
+            if len(matches) > 1:
+                raise DataError(f"{files.name(row)} could be any of {summarize(matches)}. Write it with its extension.")
+            paths[row] = os.path.join(folder, matches[0])
+    return replace(files, paths=pa.array(paths, pa.large_string()))

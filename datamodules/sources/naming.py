@@ -1,0 +1,123 @@
+"""Every guess by name: which columns, files and folders stand for which fields and splits."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from datamodules.errors import DataError, suggest
+from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT
+
+ColumnMap = Mapping[str, str | None]  # the user's `columns`: the source's name for a field, or None to do without
+
+# In order of preference, as `normalize_name` spells them.
+_NAMES = {
+    IMAGE: "image img file_name filename file image_path img_path file_path filepath path image_file image_name "
+    "pixel_values jpg jpeg png webp",
+    CONDITIONING: "conditioning_image conditioning_pixel_values conditioning control_image",
+    MASK: "mask mask_path mask_file_name segmentation_mask",
+    LABEL: "label labels cls class class_name fine_label target",
+    TEXT: "text txt caption captions prompt prompts",
+    ID: "id",
+}
+_FIELD_OF = {name: field for field, names in _NAMES.items() for name in names.split()}
+_SPLITS = {
+    "train": "train training restval",
+    "val": "val valid validation validate dev eval",
+    "test": "test testing",
+    "predict": "predict pred prediction unlabeled unlabelled",
+}
+_SPLIT_OF = {name: split for split, names in _SPLITS.items() for name in names.split()}
+
+IMAGE_SUFFIXES = tuple(
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .gif .bmp .tif .tiff .ppm .pgm .pbm .pnm .jp2".split()
+)
+# Pictures that Pillow reads only with a plugin. They count as samples, so that none is dropped in silence.
+PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
+SUFFIX_PATTERN = "|".join(map(re.escape, IMAGE_SUFFIXES + PLUGIN_SUFFIXES))
+
+
+def normalize_name(name: str) -> str:
+    """A name without its letter case and spacing: "File Name" is "file_name"."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def names_of(field: str) -> list[str]:
+    return _NAMES[field].split()
+
+
+def conventional(name: str) -> str | None:
+    return _FIELD_OF.get(normalize_name(name))
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES + PLUGIN_SUFFIXES)
+
+
+def assign(
+    names: Iterable[str], columns: ColumnMap | None, holds_images: Callable[[str], bool], where: str
+) -> dict[str, str]:
+    """The source column of each field. Other columns keep their names; a field mapped to None stays unset."""
+    unused = list(names)
+    known = list(unused)
+    fields: dict[str, str] = {}
+
+    def take(field: str, wanted: str) -> bool:
+        found = (
+            wanted
+            if wanted in unused
+            else next((name for name in unused if normalize_name(name) == normalize_name(wanted)), None)
+        )
+        if found is not None:
+            fields[field] = found
+            unused.remove(found)
+        return found is not None
+
+    def is_open(field: str) -> bool:
+        return field not in fields and field not in (columns or {})
+
+    for field, name in (columns or {}).items():
+        if name is not None and not take(field, str(name)):
+            raise DataError(f"{where} has no column {name!r} for the field {field!r}. {suggest(str(name), known)}")
+    pair = [
+        name
+        for wanted in ("source", "target")
+        for name in unused
+        if normalize_name(name) == wanted and holds_images(name)
+    ]
+    if len(pair) == 2 and is_open(IMAGE) and is_open(CONDITIONING):
+        take(CONDITIONING, pair[0])
+        take(IMAGE, pair[1])
+    for field in _NAMES:
+        candidates = [name for wanted in names_of(field) for name in unused if normalize_name(name) == wanted]
+        if candidates and is_open(field):
+            take(field, max(candidates, key=holds_images) if field in IMAGE_FIELDS else candidates[0])
+    if LABEL in fields and is_open(MASK) and holds_images(fields[LABEL]):
+        fields[MASK] = fields.pop(LABEL)
+    pictures = [name for name in unused if holds_images(name)]
+    if is_open(IMAGE) and len(pictures) == 1:
+        take(IMAGE, pictures[0])
+    elif is_open(MASK) and [normalize_name(name) for name in pictures] in (["annotation"], ["segmentation"]):
+        take(MASK, pictures[0])
+    for wanted in ("image_id", "name"):  # names that lack their extension
+        if is_open(IMAGE):
+            take(IMAGE, wanted)
+    if is_open(IMAGE) and ID in fields:
+        fields[IMAGE] = fields.pop(ID)
+    # A column that is named like a field, but is not that field, must not take its place.
+    return fields | {f"source_{name}" if name in fields or name in _NAMES else name: name for name in unused}
+
+
+def for_split(columns: ColumnMap | None, names: Iterable[str], split: str) -> dict[str, str | None]:
+    """The mapping for one split. Data to test or predict on often lacks the labels or masks that the rest has."""
+    known = {normalize_name(name) for name in names}
+    optional = split in ("test", "predict")
+    pairs = (columns or {}).items()
+    return {
+        field: name
+        for field, name in pairs
+        if not optional or field == IMAGE or name is None or normalize_name(str(name)) in known
+    }
+
+
+def split_named(name: str) -> str | None:
+    """The split that a folder or the like is named after, in any usual spelling."""
+    return _SPLIT_OF.get(re.sub(r"_?(set|data|images|20\d\d)$", "", normalize_name(name)).rpartition("_")[2])

@@ -1,0 +1,111 @@
+"""WebDataset shards, each indexed once."""
+
+import json
+import logging
+import posixpath
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, summarize
+from datamodules.sources import arrow
+from datamodules.sources.index import indexed
+from datamodules.sources.naming import ColumnMap
+from datamodules.sources.tar.members import seekable
+from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
+from datamodules.system.progress import track
+from datamodules.system.storage import File, NotFoundError, RemoteFile
+from datamodules.table import Column, Numbers, Spans, Table, Values
+from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table.remote import RemoteSpans
+from datamodules.table.skipped import Skipped
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+PACK_NOTE = "datamodules-pack.json"
+
+
+def index_shards(shards: Sequence[File], columns: ColumnMap | None) -> list[tuple[File, pa.Table]]:
+    """For each shard, the file to read it from, and a row for each of its samples."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(track(pool.map(partial(_index, columns=columns), shards), "Indexing shards", len(shards)))
+
+
+def read_shards(shards: Sequence[File], folder: str, split: str, columns: ColumnMap | None, skipped: Skipped) -> Table:
+    files, parts = zip(*index_shards(shards, columns), strict=True)
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    if remote and len(remote) < len(files):
+        raise DataError("Give shards that are all local or compressed, or else all remote and plain.")
+    titles = [shard.title for shard in shards]
+    table = arrow.concatenate(parts)
+    shard_of = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    short_titles = pa.array([title.removeprefix(folder) for title in titles])
+    names = pc.binary_join_element_wise(short_titles.take(shard_of), table[KEY].cast(pa.string()), "/")
+
+    present = [
+        name for name in table.column_names if name not in (KEY, PROBLEM) and table[name].null_count < len(table)
+    ]
+    for field, suffix in {IMAGE: "an image's suffix", **(columns or {})}.items():
+        if suffix is not None and field not in present and (field == IMAGE or split in ("train", "val")):
+            raise DataError(
+                f"{summarize(titles)} has no members with {suffix!r}, only {summarize(present, 20)}. Set columns=."
+            )
+    problems = {row: table[PROBLEM][row].as_py() for row in np.flatnonzero(table[PROBLEM].is_valid()).tolist()}
+    for field in (field for field in (*IMAGE_FIELDS, TEXT) if field in present):
+        problems = dict.fromkeys(np.flatnonzero(table[field].is_null()).tolist(), f"the {field} is missing") | problems
+    for row, problem in sorted(problems.items()):
+        skipped.reject(names[row].as_py(), f"{titles[shard_of[row]]}, sample {table[KEY][row].as_py()}: {problem}")
+    if problems:
+        kept = np.delete(np.arange(len(table)), list(problems))
+        table, names, shard_of = table.take(kept), names.take(kept), shard_of[kept]
+
+    made: dict[str, Column] = {}
+    for name in present:
+        if table[name].type != SPAN:
+            made[name] = arrow.column_of(name, table[name], titles[0], "")
+        elif name in IMAGE_FIELDS or not remote:
+            members, *numbers = table[name].flatten()
+            offsets, sizes = (np.asarray(each.fill_null(0)) for each in numbers)
+            spans = Spans([file.title for file in files], titles, shard_of, offsets, sizes, members)
+            made[name] = RemoteSpans(spans, remote) if remote else spans
+    return _as_packed(arrow.sample_table(made, names), shards)
+
+
+def _as_packed(table: Table, shards: Sequence[File]) -> Table:
+    """With the class names, or the kind of label, that `pack` noted beside the shards."""
+    by_folder = {posixpath.dirname(shard.title): shard for shard in shards}
+    notes = [_pack_note(shard) for shard in by_folder.values()] if LABEL in table.columns else [{}]
+    if any(note.get("classes") != notes[0].get("classes") for note in notes):
+        raise DataError(f"The shards in {summarize(by_folder)} number their classes differently. Use MixedDataModule.")
+    labels = table.columns.get(LABEL)
+    if notes[0].get("label_type") == "regression":
+        return table.with_column(LABEL, Numbers(np.array(table.take(LABEL), np.float32)))
+    if (classes := notes[0].get("classes")) and isinstance(labels, Values):
+        return replace(table.with_column(LABEL, arrow.by_class(labels, classes)), classes=classes)
+    return table
+
+
+def _pack_note(shard: File) -> dict[str, Any]:
+    try:
+        with shard.beside(PACK_NOTE).open() as file:
+            note: dict[str, Any] = json.load(file)
+    except (FileNotFoundError, NotFoundError):
+        return {}
+    except (OSError, ValueError) as error:
+        log.warning("If these shards were packed with class names, give those in classes=: %s", error)
+        return {}
+    return note if posixpath.basename(shard.title) in note.get("shards", ()) else {}
+
+
+def _index(shard: File, columns: ColumnMap | None) -> tuple[File, pa.Table]:
+    file = seekable(shard)
+    (table,) = indexed(shard, ("samples", columns), lambda: [samples_in(file, shard.title, columns or {})])
+    return file, table

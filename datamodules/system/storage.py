@@ -1,0 +1,211 @@
+"""Files on a disk or behind a URL. Remote reads are retried, and no credential reaches a message."""
+
+import glob
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import fsspec
+import xxhash
+from braceexpand import braceexpand
+
+from datamodules.errors import DataError
+from datamodules.system.files import PathLike, absolute
+
+T = TypeVar("T")
+Locations = PathLike | Iterable[PathLike]
+
+ATTEMPTS = 7
+_FIRST_PAUSE = 0.05  # seconds; doubled after each failure
+_BUFFER = 8 << 20
+_CONTENT_KEYS = ("ETag", "etag", "generation", "blob_id")
+_VERSION_KEYS = ("size", *_CONTENT_KEYS, "LastModified", "Last-Modified", "mtime")
+_START = 256 << 10
+
+
+class NotFoundError(DataError):
+    """There is no file at the URL."""
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def without_secrets(text: str) -> str:
+    """Without the user, password and query of any URL in it."""
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://([^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]*)@", "://", text))
+
+
+def common_folder(first: str, last: str) -> str:
+    """The folders, up to their last "/", that two paths or URLs start with."""
+    pairs = zip(first.split("/")[:-1], last.split("/")[:-1], strict=False)
+    return "".join(f"{part}/" for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def file_stamp(path: str) -> bytes:
+    status = os.stat(path)
+    return b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    title: str
+
+    def stamp(self) -> bytes:
+        return file_stamp(self.title)
+
+    def open(self) -> BinaryIO:
+        return open(self.title, "rb")
+
+    def beside(self, name: str) -> "LocalFile":
+        return LocalFile(os.path.join(os.path.dirname(self.title), name))
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteFile:
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def title(self) -> str:
+        return without_secrets(self.url)
+
+    @property
+    def size(self) -> int:
+        if self._info.get("size") is None:
+            raise DataError(f"{self.title}: the server does not tell the file's size, so it cannot be read in parts.")
+        return int(self._info["size"])
+
+    def stamp(self) -> bytes:
+        return self._stamp
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(self.unbuffered(), _BUFFER)
+
+    def beside(self, name: str) -> "RemoteFile":
+        return RemoteFile(f"{self.url.partition('?')[0].rpartition('/')[0]}/{name}", self.options)
+
+    def unbuffered(self) -> "_Ranges":
+        return _Ranges(self)
+
+    def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        def request(filesystem: Any, path: str) -> bytes:
+            data: bytes = filesystem.cat_file(path, start=start, end=end)
+            if start is not None and end is not None and len(data) != end - start:
+                raise OSError(f"asked for {end - start} bytes and got {len(data)}; the server must support ranges")
+            return data
+
+        return self.retrying(request)
+
+    def retrying(self, request: Callable[[Any, str], T]) -> T:
+        for attempt in range(ATTEMPTS):
+            try:
+                return request(*fsspec.core.url_to_fs(self.url, **self.options))
+            except Exception as error:
+                # Over HTTP, fsspec reports a dropped connection as a missing file, with the true cause attached.
+                cause = error.__cause__ if self.url.startswith("http") else None
+                status = getattr(cause or error, "status", 0)
+                missing = status == 404 or (isinstance(error, FileNotFoundError) and cause is None)
+                refused = (400 <= status < 500 and status != 429) or isinstance(error, PermissionError)
+                lasting = missing or refused or isinstance(error, ImportError | TypeError | ValueError)
+                reason = without_secrets(
+                    f"the server answers {status}" if status else f"{type(error).__name__}: {error}"
+                )
+            if lasting or attempt == ATTEMPTS - 1:
+                break
+            time.sleep(_FIRST_PAUSE * 2**attempt)
+        # Raised out here, so that it does not carry the first error, whose text may hold a signed URL.
+        raise (NotFoundError if missing else DataError)(
+            f"{self.title} cannot be read (attempt {attempt + 1}): {reason}"
+        )
+
+    @cached_property
+    def _stamp(self) -> bytes:
+        """Without a tag of the content, its start tells apart files of one size and title."""
+        tagged = any(map(self._info.get, _CONTENT_KEYS)) or not self._info.get("size")
+        start = 0 if tagged else xxhash.xxh3_64_intdigest(self.read(0, min(self.size, _START)))
+        return repr([self.title, start, *map(self._info.get, _VERSION_KEYS)]).encode()
+
+    @cached_property
+    def _info(self) -> Mapping[str, Any]:
+        return self.retrying(lambda filesystem, path: dict(filesystem.info(path)))
+
+
+File = LocalFile | RemoteFile
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._at + len(buffer), self._file.size)
+        data = self._file.read(self._at, end) if end > self._at else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+class Found(NamedTuple):
+    """`folder` is where the patterns' fixed parts agree, so it stays the same as more files come to match."""
+
+    files: list[File]
+    folder: str
+
+
+def find_files(locations: Locations, suffixes: tuple[str, ...], options: Mapping[str, Any] | None = None) -> Found:
+    """The files that paths, URLs, globs or brace patterns name; of a folder, those with one of the suffixes."""
+    given: list[PathLike] = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
+    files: list[File] = []
+    fixed: list[str] = []
+    for location in (os.fspath(each).removeprefix("file://") for each in given):
+        for pattern in [location] if os.path.exists(location) else braceexpand(location, escape=False):
+            found = _remote(pattern, suffixes, options or {}) if is_url(pattern) else _local(pattern, suffixes)
+            if not found:
+                shown = without_secrets(pattern) if is_url(pattern) else absolute(pattern)
+                raise DataError(f"Found no file at {shown}. Check the path.")
+            files += found
+            whole = without_secrets(pattern) if is_url(pattern) else str(absolute(pattern))
+            fixed.append(whole if whole == found[0].title else re.split(r"[*?\[]", f"{whole}/")[0])
+    if not files:
+        raise DataError("A split was given an empty list of files.")
+    names = fixed + [each.title for each in files]
+    return Found(files, common_folder(min(names), max(names)))
+
+
+def _local(pattern: str, suffixes: tuple[str, ...]) -> list[File]:
+    path = absolute(pattern)
+    if path.is_dir():
+        found = [each for each in glob.glob(f"{glob.escape(str(path))}/*") if each.lower().endswith(suffixes)]
+    else:
+        found = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
+    return [LocalFile(each) for each in sorted(found)]
+
+
+def _remote(pattern: str, suffixes: tuple[str, ...], options: Mapping[str, Any]) -> list[File]:
+    if pattern.startswith("http") or not (glob.has_magic(pattern) or pattern.endswith("/")):
+        return [RemoteFile(pattern, options)]
+
+    def matches(filesystem: Any, path: str) -> list[str]:
+        filesystem.invalidate_cache()
+        if glob.has_magic(path):
+            return [filesystem.unstrip_protocol(each) for each in filesystem.glob(path)]
+        return [filesystem.unstrip_protocol(each) for each in filesystem.ls(path, False) if each.endswith(suffixes)]
+
+    return [RemoteFile(url, options) for url in sorted(RemoteFile(pattern, options).retrying(matches))]

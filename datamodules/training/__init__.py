@@ -1,0 +1,1 @@
+"""All that knows the Trainer: the cursor, resume, checkpoints and predictions."""

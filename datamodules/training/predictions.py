@@ -1,0 +1,55 @@
+"""Predictions from all ranks, in one CSV file."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from datamodules.errors import OptionError
+from datamodules.loading.context import Ranks
+from datamodules.system.files import PathLike, absolute, write_csv
+from datamodules.table.fields import ID
+
+log = logging.getLogger(__name__)
+
+
+class PredictionWriter(Callback):
+    """Writes a row for each sample: its id, and what `predict_step` returned for it.
+
+    That is a tensor or a list with a value for each sample, or a dict of those.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = absolute(path)
+        self._rows: list[tuple[int, int, dict[str, Any]]] = []
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        columns = dict(outputs) if isinstance(outputs, Mapping) else {"prediction": outputs}
+        if isinstance(batch, Mapping) and ID in batch:
+            columns = {ID: batch[ID], **columns}
+        values = [each.tolist() if isinstance(each, torch.Tensor) else each for each in columns.values()]
+        if len({len(each) if isinstance(each, list | tuple) else -1 for each in values} | {len(values[0])}) > 1:
+            raise OptionError("PredictionWriter needs predict_step to return a value for each sample of the batch.")
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+        self._rows += [(dataloader_idx, batch_idx, row) for row in rows]
+
+    def on_predict_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        ranks = Ranks(trainer.global_rank, trainer.world_size, connected=trainer.world_size > 1)
+        gathered, self._rows = ranks.gather(self._rows), []
+        # Step by step, and rank by rank within a step, is the data's own order.
+        rows = [row for *_, row in sorted((each for rank in gathered for each in rank), key=lambda each: each[:2])]
+        if trainer.is_global_zero and rows:
+            if ID not in rows[0]:
+                rows = [{ID: number, **row} for number, row in enumerate(rows)]
+            write_csv(self.path, list(rows[0]), (row.values() for row in rows))
+            log.info("Wrote %s predictions to %s", f"{len(rows):,}", self.path)

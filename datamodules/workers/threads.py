@@ -1,0 +1,113 @@
+"""A pool of threads that make batches, and help with each other's when they have none."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from datamodules.workers.workspace import Job
+
+T = TypeVar("T")
+_Work = tuple[Future[Any], Callable[[], Any]] | None
+
+_PATIENCE = 5.0  # seconds to wait for a thread before taking it for stalled
+
+_pools: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
+_here = threading.local()
+
+
+class ThreadPool:
+    """Unlike ThreadPoolExecutor's, these threads cannot keep the program from ending when a read stalls."""
+
+    def __init__(self, count: int) -> None:
+        self._queue: SimpleQueue[_Work] = SimpleQueue()
+        self._unfinished: set[Future[Any]] = set()
+        self._threads = [
+            threading.Thread(target=_serve, args=(self._queue, number), name=f"datamodules-{number}", daemon=True)
+            for number in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+        _pools.add(self)
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        self._queue.put((future, work))
+        return future
+
+    def spread(self, jobs: Sequence[Job]) -> None:
+        """Do the jobs on this thread and on any that falls idle meanwhile."""
+        pending = iter(jobs)
+
+        def drain() -> None:
+            for job in pending:
+                job()
+
+        helpers = [self.submit(drain) for _ in range(min(len(self._threads), len(jobs)) - 1)]
+        drain()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+    def settle(self) -> None:
+        wait(self._unfinished.copy(), _PATIENCE)
+
+    def retire(self) -> None:
+        """Let the threads end when the work that they have is done."""
+        for _ in self._threads:
+            self._queue.put(None)
+
+    def close(self, patience: float = _PATIENCE) -> None:
+        _pools.discard(self)
+        for future in self._unfinished.copy():
+            future.cancel()
+        self.retire()
+        deadline = time.monotonic() + patience
+        for thread in self._threads if thread_number() is None else ():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def thread_number() -> int | None:
+    """This thread's place in its pool."""
+    return getattr(_here, "number", None)
+
+
+def _serve(queue: SimpleQueue[_Work], number: int) -> None:
+    _here.number = number
+    while item := queue.get():
+        _run(*item)
+        del item  # or the batch would live on while this thread waits
+
+
+def _run(future: Future[T], work: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _settle_all() -> None:
+    """A child would inherit any lock that a busy thread holds, with no thread to release it."""
+    for pool in list(_pools) if thread_number() is None else ():
+        pool.settle()
+    global_compiler_lock.acquire()  # compiling may take longer than our patience
+
+
+@atexit.register
+def _close_all() -> None:
+    for pool in list(_pools):
+        pool.close()
+
+
+os.register_at_fork(before=_settle_all, after_in_child=_pools.clear)
+os.register_at_fork(after_in_parent=global_compiler_lock.release, after_in_child=global_compiler_lock.release)
