@@ -14,12 +14,14 @@ from datamodules.modules.vision_language import VisionLanguageDataModule
 from datamodules.modules.webdataset import WebDatasetDataModule
 from datamodules.system.progress import show_log
 from datamodules.training.predictions import PredictionWriter
+from datamodules.transforms.default_recipes import DefaultRecipe
 
 __all__ = [
     "DataError",
     "DataModule",
     "DataModulesError",
     "DatasetDataModule",
+    "DefaultRecipe",
     "HuggingFaceDataModule",
     "ImageFolderDataModule",
     "ManifestDataModule",

@@ -1,54 +1,101 @@
 """Ways to make a batch from a list of samples, for `collate_fn=` or a stock DataLoader."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from numbers import Number
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms import v2
 
 from datamodules.errors import OptionError
 from datamodules.options import Options
-from datamodules.table.fields import IMAGE, LABEL, MASK
+from datamodules.table.fields import CONDITIONING, IMAGE, LABEL, MASK
+from datamodules.table.samples import Columns, equally_long
 from datamodules.workers.workspace import Workspace
 
-Key = str | int | None  # a field's name, its place in a tuple, or None for a bare sample
+Key = Any  # a field's name
+
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
-@dataclass(frozen=True, kw_only=True)
+class BytesList:
+    """A batch's values that hold bytes, to index and iterate as a list.
+
+    It is no `Sequence`, because Lightning would look for tensors in each of its bytes, at every step.
+
+    Args:
+        values: One for each sample.
+
+    Example:
+        >>> list(BytesList([b"ab", b"c"]))
+        [b'ab', b'c']
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = list(values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return BytesList(self.values[index]) if isinstance(index, slice) else self.values[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self.values == (other.values if isinstance(other, BytesList) else other)
+
+    def __repr__(self) -> str:
+        return f"BytesList({len(self)} values)"
+
+
+# These are not frozen, which Lightning Fabric refuses in what it saves.
+@dataclass(kw_only=True)
 class Collate:
-    """The default: stacks tensors and numbers; keeps strings, PIL images, metadata and ragged values as lists."""
+    """The default: stacks tensors and numbers; keeps strings, PIL images, metadata and ragged values as lists.
+
+    Example:
+        >>> Collate()([{"x": 1, "text": "a"}, {"x": 2, "text": "b"}])
+        {'text': ['a', 'b'], 'x': tensor([1, 2])}
+    """
 
     random: ClassVar[bool] = False
+    moves: ClassVar[bool] = False  # whether coordinates on an image would be wrong afterwards
     only_stacks: ClassVar[bool] = True  # so tensors that come stacked already need no more work
-    workspace: Workspace = field(default=Workspace(), repr=False)
+    workspace: ClassVar[Workspace] = Workspace()
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        first = samples[0]
-        if isinstance(first, Mapping):
-            keys = dict.fromkeys(key for sample in samples for key in sample)
-            return self.fields({key: [sample.get(key) for sample in samples] for key in keys})
-        if _equally_long(samples) and not (isinstance(first, list) and _is_numeric(first)):
-            mask_at = next((at for at in range(1, len(first)) if _is_mask_of(first[0], first[at])), None)
-            places = (MASK if at == mask_at else at for at in range(len(first)))
-            members = self._combined(dict(zip(places, zip(*samples, strict=True), strict=True))).values()
-            return first._make(members) if hasattr(first, "_make") and len(members) == len(first) else tuple(members)
-        members = self._combined({None: samples}).values()
-        return tuple(members) if len(members) > 1 else next(iter(members))
+        columns = Columns.of_samples(samples)
+        return columns.structure.build(self.collated_fields(columns))
 
-    def fields(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    def collated_fields(self, columns: Columns) -> dict[Key, Any]:
+        if columns.structure.container is dict:
+            return self.fields(columns.fields)
+        image, *others = (values[0] for values in columns.fields.values())
+        mask_at = next((at for at, value in enumerate(others, start=1) if _is_mask_of(image, value)), None)
+        members = enumerate(columns.fields.items())
+        return self.combined({MASK if at == mask_at else name: values for at, (name, values) in members})
+
+    def fields(self, fields: Mapping[Key, Any]) -> dict[Key, Any]:
         """A dict batch. Strings go first, because Lightning takes the batch size from the first tensor after them."""
-        batch = self._combined(fields)
+        batch = self.combined(fields)
         return {key: value for key, value in batch.items() if _is_text(value)} | batch
 
     def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> "Collate":
         return self
 
     def within(self, workspace: Workspace) -> Self:
-        return replace(self, workspace=workspace)
+        """A copy that makes its tensors in a loader's memory."""
+        twin = copy.copy(self)
+        vars(twin)["workspace"] = workspace
+        return twin
+
+    def pictures(self, key: Key, images: list[Image.Image]) -> list[Image.Image]:
+        """The batch's entry for one field of PIL images."""
+        return images
 
     def tensors(self, key: Key, tensors: list[torch.Tensor]) -> dict[Key, Any]:
         """The batch's entries for one field of tensors."""
@@ -65,7 +112,7 @@ class Collate:
         np.stack([each.numpy() for each in tensors], out=out.numpy())
         return out
 
-    def _combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    def combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
         batch: dict[Any, Any] = {}
         extras: dict[Any, Any] = {}
         for key, values in fields.items():
@@ -84,20 +131,28 @@ class Collate:
             return {
                 key: torch.from_numpy(numbers) if numbers.dtype.kind in "bifc" or numbers.dtype == np.uint8 else values
             }
-        if isinstance(first, tuple | list) and self.only_stacks and not _equally_long(values):
+        if isinstance(first, tuple | list) and self.only_stacks and not equally_long(values):
             return {key: values}
         if all(_is_numeric(each) for each in values):
             return self.tensors(key, [_as_tensor(each) for each in values])
         if all(isinstance(each, Mapping) and each.keys() == first.keys() for each in values) and _has_tensors(first):
             return {key: self(values)}
-        if _equally_long(values) and _has_tensors(first) and (isinstance(first, tuple) or _is_numeric(first[0])):
+        if equally_long(values) and _has_tensors(first) and (isinstance(first, tuple) or _is_numeric(first[0])):
             return {key: list(self(values))}  # several views of one image, say
-        return {key: values}
+        if all(isinstance(each, Image.Image) for each in values):
+            return {key: self.pictures(key, values)}
+        has_bytes = _has_bytes(next((each for each in values if each is not None), None))
+        return {key: BytesList(values) if has_bytes else values}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Concatenate(Collate):
-    """Joins tensors along their first axis, for samples that hold several rows each."""
+    """Joins tensors along their first axis, for samples that hold several rows each.
+
+    Example:
+        >>> Concatenate()([torch.ones(2, 5), torch.ones(3, 5)]).shape
+        torch.Size([5, 5])
+    """
 
     only_stacks: ClassVar[bool] = False
 
@@ -106,16 +161,29 @@ class Concatenate(Collate):
         return {key: torch.cat(tensors) if joinable else self.stack(tensors)}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Pad(Collate):
     """Pads tensors at the end of each axis, and adds `<field>_mask`, which is True where there is data.
 
     The mask is B×H×W for images and B×L for sequences. Name it in `as_tuple` to have it in a tuple.
+
+    Args:
+        value: What to pad with.
+        ignore_index: What to pad masks with. None is the module's, or else 255.
+
+    Example:
+        >>> Pad()([{"x": [1, 2]}, {"x": [3]}])["x"].tolist()
+        [[1, 2], [3, 0]]
     """
 
     only_stacks: ClassVar[bool] = False
     value: float = 0
-    ignore_index: int | None = None  # for masks; None is the module's, or else 255
+    ignore_index: int | None = None
+
+    def pictures(self, key: Key, images: list[Image.Image]) -> list[Image.Image]:
+        if len({image.size for image in images}) > 1:
+            raise OptionError(f"Pad needs tensors, but {key!r} has PIL images. End the transform in a tensor.")
+        return images
 
     def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> Collate:
         return replace(self, ignore_index=ignore_index) if self.ignore_index is None else self
@@ -138,28 +206,58 @@ class Pad(Collate):
         return {key: padded} if key == MASK else {key: padded, f"{key}_mask": mask}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class CenterCrop(Collate):
-    """Crops images and masks to `size`, or else to the least height and width in the batch."""
+    """Crops the images and masks of a batch to one size.
 
+    Args:
+        size: A side, or a height and a width. None is the least height and width in the batch.
+
+    Example:
+        >>> CenterCrop()([torch.ones(3, 8, 6), torch.ones(3, 4, 9)]).shape
+        torch.Size([2, 3, 4, 6])
+    """
+
+    moves: ClassVar[bool] = True
     only_stacks: ClassVar[bool] = False
     size: int | Sequence[int] | None = None
 
+    def pictures(self, key: Key, images: list[Image.Image]) -> list[Image.Image]:
+        return self._cropped(images)
+
     def tensors(self, key: Key, tensors: list[torch.Tensor]) -> dict[Key, Any]:
-        if tensors[0].ndim < (2 if key == MASK else 3):
+        if tensors[0].ndim < (2 if key in (IMAGE, MASK) else 3):
             return super().tensors(key, tensors)
-        least = np.min([each.shape[-2:] for each in tensors], axis=0)
+        if all(map(_has_channels_last, tensors)):
+            cropped = [each.permute(1, 2, 0) for each in self._cropped([each.permute(2, 0, 1) for each in tensors])]
+        else:
+            cropped = self._cropped(tensors)
+        return {key: self.stack(cropped)}
+
+    def _cropped(self, images: list[Any]) -> list[Any]:
+        least = np.min([v2.functional.get_size(each) for each in images], axis=0)
         size = np.broadcast_to(least if self.size is None else self.size, 2)
         if (size > least).any():
             raise ValueError(f"an image is smaller than the crop of {size[0]}×{size[1]}")
-        return {key: self.stack([v2.functional.center_crop(each, size.tolist()) for each in tensors])}
+        return [v2.functional.center_crop(each, size.tolist()) for each in images]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Mix(Collate):
-    """Torchvision's MixUp or CutMix, one of them for each training batch. Labels become class probabilities."""
+    """Torchvision's MixUp or CutMix, one of them for each training batch. Labels become class probabilities.
+
+    Args:
+        mixup_alpha: Of the Beta distribution that MixUp's share is drawn from; 0 leaves MixUp out.
+        cutmix_alpha: The same for CutMix.
+        num_classes: None is the module's.
+
+    Example:
+        >>> Mix(num_classes=3)([(torch.ones(3, 8, 8), 0), (torch.zeros(3, 8, 8), 2)])[1].shape
+        torch.Size([2, 3])
+    """
 
     random: ClassVar[bool] = True
+    moves: ClassVar[bool] = True
     mixup_alpha: float = 0.2
     cutmix_alpha: float = 1.0
     num_classes: int | None = None
@@ -171,21 +269,28 @@ class Mix(Collate):
     def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> Collate:
         return replace(self, num_classes=self.num_classes or num_classes) if training else Collate()
 
-    def _combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
-        batch = Collate(workspace=self.workspace)._combined(fields)
-        image, label = (IMAGE, LABEL) if IMAGE in batch and LABEL in batch else (0, 1)
-        if label not in batch:
+    def combined(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        batch = Collate().within(self.workspace).combined(fields)
+        if IMAGE not in batch or LABEL not in batch:
             raise OptionError(f"Mix needs the fields image and label, but the batch has {list(batch)}.")
-        if not isinstance(batch[image], torch.Tensor):
+        if MASK in batch or CONDITIONING in batch:
+            raise OptionError("Mix would mix the images but not their masks or conditioning images. Leave those out.")
+        if not isinstance(batch[IMAGE], torch.Tensor):
             raise OptionError("Mix needs images of one size, as tensors. End the transform in a fixed size.")
         alphas = (v2.MixUp, self.mixup_alpha), (v2.CutMix, self.cutmix_alpha)
         mixers = [mixer(alpha=float(alpha), num_classes=self.num_classes) for mixer, alpha in alphas if alpha > 0]
-        batch[image], batch[label] = v2.RandomChoice(mixers)(batch[image], batch[label])
+        batch[IMAGE], batch[LABEL] = v2.RandomChoice(mixers)(batch[IMAGE], batch[LABEL])
         return batch
 
 
 def _is_text(value: object) -> bool:
-    return isinstance(value, list) and isinstance(value[0], str)
+    return isinstance(value, BytesList) or (isinstance(value, list) and isinstance(value[0], str))
+
+
+def _has_bytes(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_bytes, value.values()))
+    return isinstance(value, bytes) or (isinstance(value, list) and any(map(_has_bytes, value[:1])))
 
 
 def _has_tensors(value: object) -> bool:
@@ -195,15 +300,17 @@ def _has_tensors(value: object) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
+def _has_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 3 and tensor.shape[2] in _CHANNEL_COUNTS and tensor.shape[0] not in _CHANNEL_COUNTS
+
+
 def _is_mask_of(image: Any, value: Any) -> bool:
     """Whether a tuple's member is a class id for each of the image's pixels."""
-    if not isinstance(image, torch.Tensor) or not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim != 2 or _as_tensor(value).is_floating_point():
         return False
-    return image.ndim == 3 and value.shape == image.shape[1:] and not value.is_floating_point()
-
-
-def _equally_long(values: Sequence[Any]) -> bool:
-    return all(isinstance(each, tuple | list) and len(each) == len(values[0]) > 0 for each in values)
+    if isinstance(image, Image.Image):
+        return tuple(value.shape) == image.size[::-1]
+    return isinstance(image, torch.Tensor | np.ndarray) and tuple(value.shape) in (image.shape[1:], image.shape[:-1])
 
 
 def _is_numeric(value: object) -> bool:

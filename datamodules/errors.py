@@ -16,6 +16,10 @@ class DataError(DataModulesError, ValueError):
     """The data cannot be read as it is."""
 
 
+class StorageError(DataError):
+    """The machine, the network or a whole shard is at fault. No one sample is to blame, so none is skipped for it."""
+
+
 class ResumeError(DataModulesError):
     """A checkpoint does not fit the data or the options of this run."""
 

@@ -1,163 +1,260 @@
-"""The options of every module."""
+"""The options of every module. Each is declared once, with its default, its meaning and its check."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from datamodules.errors import OptionError, suggest
+from datamodules.errors import OptionError, suggest, summarize
 from datamodules.system.files import PathLike
 
 Auto = Literal["auto"]
 LabelType = Literal["class", "multilabel", "regression"]
+KindName = Literal["value", "guide", "mask"]
+OnError = Literal["raise", "skip"]
+OnDataChange = Literal["raise", "restart_epoch"]
+Check = Callable[[Any], str | None]  # says what is wrong with a value that is not the default
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_LEAST = {"batch_size": 1, "eval_batch_size": 1, "num_workers": 0, "prefetch_factor": 1, "folds": 2, "fold": 0}
-_LEAST |= {"rank": 0, "world_size": 1}
-_CHOICES = {
-    "on_error": ("raise", "skip"),
-    "on_data_change": ("raise", "restart_epoch"),
-    "label_type": ("class", "multilabel", "regression"),
-}
-_FLAGS = ("shuffle", "drop_last", "channels_last", "stratify", "normalize_on_device", "pin_memory")
 _EXCLUSIVE = [("sampler", "sample_weights"), ("folds", "val_split"), ("folds", "split_file")]
+
+
+def _option(default: Any, meaning: str, check: Check | None = None, *, rereads: bool = False) -> Any:
+    """An option `rereads` if changing it means reading and splitting the data again."""
+    return field(default=default, metadata={"meaning": meaning, "check": check, "rereads": rereads})
+
+
+def _must_be(wanted: str, is_right: Callable[[Any], bool]) -> Check:
+    return lambda value: None if is_right(value) else f"must be {wanted}, not {value!r}."
+
+
+def _whole(least: int) -> Check:
+    return _must_be(f"a whole number from {least} up", lambda value: _is_whole(value, least))
+
+
+def _one_of(choices: Any) -> Check:
+    names = get_args(choices)
+    return lambda value: None if value in names else f"cannot be {value!r}. {suggest(str(value), names)}"
+
+
+def _amount(may_be_all: bool) -> Check:
+    def is_right(value: Any) -> bool:
+        if may_be_all and not isinstance(value, Real | str):
+            return True  # indices
+        return _is_whole(value, 0) or (isinstance(value, float) and (0 <= value < 1 or (may_be_all and value == 1)))
+
+    return _must_be("a fraction below 1 or a whole count", is_right)
+
+
+def _function(value: Any) -> str | None:
+    return None if callable(value) else f"must be callable, not {value!r}. In YAML, give a _target_."
+
+
+def _size(value: Any) -> None:
+    height_and_width(value)
+
+
+def _cache(value: Any) -> None:
+    cache_limit(value)
+
+
+def _class_names(value: Any) -> str | None:
+    if isinstance(value, str | bool | int):
+        return f"must be a list of names, such as [{value!r}]."
+    return f"names a class twice: {summarize(value, 20)}." if len(set(map(str, value))) < len(value) else None
+
+
+def _kinds(value: Any) -> str | None:
+    if not isinstance(value, Mapping):
+        return f'must map fields to kinds, as {{"size": "value"}} does, not {value!r}.'
+    return next(filter(None, map(_one_of(KindName), value.values())), None)
+
+
+def _sampler(value: Any) -> str | None:
+    is_unknown = isinstance(value, str) and value != "balanced"
+    return f'cannot be {value!r}: give "balanced", or a function that makes one.' if is_unknown else None
+
+
+_FLAG = _must_be("True or False", lambda value: value in (True, False))
+_INTEGER = _must_be("a whole number", lambda value: isinstance(value, Integral))
+_SECONDS = _must_be("a number of seconds", lambda value: isinstance(value, Real) and not value < 0)
+_PROBABILITY = _must_be("a probability", lambda value: isinstance(value, Real) and 0 <= float(value) <= 1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Options:
-    batch_size: int = 32
-    """Samples in a batch, on each rank."""
-    eval_batch_size: int | None = None
-    """For validation, test and prediction; None follows `batch_size`."""
-    shuffle: bool = True
-    """Whether training takes a new order in each epoch."""
-    drop_last: bool = False
-    """Whether training leaves out a last step that is not full."""
-    seed: int | None = None
-    """Decides order and augmentation. None follows `seed_everything`, else 0. Rank 0's counts."""
+    batch_size: int = _option(32, "Samples in a batch, on each rank.", _whole(1))
+    eval_batch_size: int | None = _option(
+        None, "For validation, test and prediction; None follows `batch_size`.", _whole(1)
+    )
+    shuffle: bool = _option(True, "Whether training takes a new order in each epoch.", _FLAG)
+    drop_last: bool = _option(False, "Whether training leaves out a last step that is not full.", _FLAG)
+    seed: int | None = _option(
+        None, "Decides order and augmentation. None follows `seed_everything`, else 0. Rank 0's counts.", _INTEGER
+    )
 
-    num_workers: int | Auto = "auto"
-    """Threads, or processes if your own code runs. "auto" is this rank's share of the cores; 0 runs in the caller."""
-    prefetch_factor: int = 2
-    """How far to work ahead: about this many batches for threads, and this many for each worker process."""
-    pin_memory: bool | Auto = "auto"
-    """Whether batches are made in pinned memory; "auto" does so when training on CUDA."""
-    timeout: float = 0
-    """Seconds to wait for a batch before giving up; 0 waits for ever."""
-    rank: int | None = None
-    """With `world_size`, overrides what the Trainer or `torch.distributed` says."""
-    world_size: int | None = None
+    num_workers: int | Auto = _option(
+        "auto",
+        'Threads, or processes if your own code runs. "auto" is this rank\'s share of the cores; 0 runs in the caller.',
+        _whole(0),
+    )
+    prefetch_factor: int = _option(
+        2,
+        "How far to work ahead: about this many batches for threads, and this many for each worker process.",
+        _whole(1),
+    )
+    pin_memory: bool | Auto = _option(
+        "auto", 'Whether batches are made in pinned memory; "auto" does so when training on CUDA.', _FLAG
+    )
+    timeout: float = _option(0, "Seconds to wait for a batch before giving up; 0 waits for ever.", _SECONDS)
+    rank: int | None = _option(
+        None, "With `world_size`, overrides what the Trainer or `torch.distributed` says.", _whole(0)
+    )
+    world_size: int | None = _option(None, "The number of ranks, with `rank`.", _whole(1))
 
-    image_size: int | Sequence[int] | None = None
-    """The side, or height and width, of the usual recipe."""
-    train_transform: Any = None
-    """Torchvision transforms, an Albumentations pipeline or any callable. None is the usual recipe."""
-    eval_transform: Any = None
-    target_transform: Callable[[Any], Any] | None = None
-    """Takes the label, as in torchvision."""
-    sample_transform: Callable[[Any], Any] | None = None
-    """Takes and returns the whole sample, after the other transforms, in every split."""
-    channels_last: bool = False
-    normalize_on_device: bool = False
-    """Ship bytes to the accelerator, and convert and normalise them there."""
-    mask_values: Mapping[Any, int] | Sequence[Any] | None = None
-    """The class id of each value or colour in the masks, or the values in the order of their ids."""
-    ignore_index: int = 255
-    """What masks are padded with."""
-    prompt_dropout: float = 0.0
-    """The probability that a training sample's text is replaced with the empty string."""
-    tokenizer: Any = None
-    """A `transformers` tokenizer, or its name. Adds `input_ids` and `attention_mask`."""
+    image_size: int | Sequence[int] | None = _option(
+        None, "The side, or height and width, of the default recipe.", _size
+    )
+    train_transform: Any = _option(
+        None, "Torchvision transforms, an Albumentations pipeline or any callable. None is the default recipe."
+    )
+    eval_transform: Any = _option(None, "The same for validation, test and prediction. None follows `train_transform`.")
+    target_transform: Callable[[Any], Any] | None = _option(None, "Takes the label, as in torchvision.", _function)
+    sample_transform: Callable[[Any], Any] | None = _option(
+        None, "Takes and returns the whole sample, after the other transforms, in every split. Not random.", _function
+    )
+    train_sample_transform: Callable[[Any], Any] | None = _option(
+        None, "The same in training only, after `sample_transform`. It may be random.", _function
+    )
+    eval_sample_transform: Callable[[Any], Any] | None = _option(
+        None, "The same in validation, test and prediction only.", _function
+    )
+    kinds: Mapping[str, KindName] | None = _option(
+        None, 'The kind of a field, by name: "value" for one that need not move with the image.', _kinds, rereads=True
+    )
+    channels_last: bool = _option(False, "Batches in channels-last memory format, instead of contiguous.", _FLAG)
+    normalize_on_device: bool = _option(
+        False, "Ship bytes to the accelerator, and convert and normalise them there.", _FLAG
+    )
+    mask_values: Mapping[Any, int] | Sequence[Any] | None = _option(
+        None, "The class id of each value or colour in the masks, or the values in the order of their ids."
+    )
+    ignore_index: int = _option(255, "What masks are padded with.", _INTEGER)
+    prompt_dropout: float = _option(
+        0.0, "The probability that a training sample's text is replaced with the empty string.", _PROBABILITY
+    )
+    tokenizer: Any = _option(None, "A `transformers` tokenizer, or its name. Adds `input_ids` and `attention_mask`.")
 
-    classes: Sequence[str] | None = None
-    """The class names in the order of their indices. After `setup`, those that are in use."""
-    label_type: LabelType | None = None
-    """How to read the labels; None tells by their values."""
+    classes: Sequence[str] | None = _option(
+        None,
+        "The class names in the order of their indices. Reading it gives those in use.",
+        _class_names,
+        rereads=True,
+    )
+    label_type: LabelType | None = _option(
+        None, '`"class"`, `"multilabel"` or `"regression"`; None tells by the values.', _one_of(LabelType), rereads=True
+    )
 
-    val_split: float | None = None
-    """A fraction or count of train. None keeps the data's own split, or takes 10% of class-labelled data."""
-    test_split: float | None = None
-    split_seed: int = 0
-    stratify: bool = True
-    group_by: str | Callable[[str], object] | None = None
-    """What must stay in one split: a column, a regular expression that is searched in the id, or a function of it."""
-    folds: int | None = None
-    fold: int | None = None
-    """Which of the `folds` is for validation, from 0."""
-    split_file: PathLike | None = None
-    """A CSV file that is written on first use, and pins the split from then on."""
+    val_split: int | float | None = _option(
+        None,
+        "A fraction or count of train. None keeps the data's own split, or takes a tenth of class-labelled data.",
+        _amount(may_be_all=False),
+        rereads=True,
+    )
+    test_split: int | float | None = _option(
+        None, "A fraction or count of train for test.", _amount(may_be_all=False), rereads=True
+    )
+    split_seed: int = _option(0, "Decides the split; `seed` does not.", _INTEGER, rereads=True)
+    stratify: bool = _option(True, "Whether each class gives the same share to a split.", _FLAG, rereads=True)
+    group_by: str | Callable[[str], object] | None = _option(
+        None,
+        "What must stay in one split: a column, a regular expression that is searched in the id, or a function of it.",
+        rereads=True,
+    )
+    folds: int | None = _option(None, "The number of folds, for k-fold validation.", _whole(2), rereads=True)
+    fold: int | None = _option(None, "Which of the `folds` is for validation, from 0.", _whole(0), rereads=True)
+    split_file: PathLike | None = _option(
+        None, "A CSV file that is written on first use, and pins the split from then on.", rereads=True
+    )
 
-    sampler: Any = None
-    """Either "balanced", or a function that takes the training set and returns a torch sampler or batch sampler."""
-    sample_weights: Any = None
-    """A weight for each training sample or each class, a mapping from class name to weight, or a column's name."""
-    subset: float | Sequence[int] | None = None
-    """Train on this fraction or count of the training set, or on these indices of it."""
-    buckets: bool | Sequence[Sequence[int]] | None = None
-    """Heights and widths to batch by aspect ratio, or True for a set with the area of `image_size`."""
+    sampler: Any = _option(
+        None,
+        'Either "balanced", or a function that takes the training set and returns a torch sampler or batch sampler.',
+        _sampler,
+    )
+    sample_weights: Any = _option(
+        None,
+        "A weight for each training sample or each class, a mapping from class name to weight, or a column's name.",
+    )
+    subset: int | float | Sequence[int] | None = _option(
+        None,
+        "Train on this fraction or count of the training set, or on these indices of it.",
+        _amount(may_be_all=True),
+        rereads=True,
+    )
+    buckets: bool | Sequence[Sequence[int]] | None = _option(
+        None, "Heights and widths to batch by aspect ratio, or True for a set with the area of `image_size`."
+    )
 
-    collate_fn: Callable[[list[Any]], Any] | None = None
-    as_tuple: Sequence[str] | Auto | None = "auto"
-    """The fields to give as a tuple; None gives a dict. "auto" is the module's custom, and a dict for prediction."""
-    rename: Mapping[str, str] | None = None
-    """Other keys for the batch's fields."""
+    collate_fn: Callable[[list[Any]], Any] | None = _option(
+        None,
+        "A component of `datamodules.collate`, or a function of the list of samples that is not random.",
+        _function,
+    )
+    train_collate_fn: Callable[[list[Any]], Any] | None = _option(
+        None, "In place of `collate_fn` in training. It may be random.", _function
+    )
+    eval_collate_fn: Callable[[list[Any]], Any] | None = _option(
+        None, "In place of `collate_fn` in validation, test and prediction.", _function
+    )
+    as_tuple: Sequence[str] | Auto | None = _option(
+        "auto",
+        'The fields to give as a tuple; None gives a dict. "auto" is the module\'s custom, and a dict for prediction.',
+    )
+    rename: Mapping[str, str] | None = _option(None, "Other keys for the fields of a dict batch.")
 
-    on_error: Literal["raise", "skip"] = "raise"
-    on_data_change: Literal["raise", "restart_epoch"] = "raise"
-    """What a resumed fit does if the data is not what the checkpoint saw."""
-    cache: bool | int | str = "auto"
-    """False, "auto", or a size such as "20GB"."""
-    cache_dir: PathLike | None = None
-    """Keeps the cache in this folder, across runs."""
+    on_error: OnError = _option(
+        "raise", 'Or `"skip"`, to log a bad sample and go on without it.', _one_of(OnError), rereads=True
+    )
+    on_data_change: OnDataChange = _option(
+        "raise", 'Or `"restart_epoch"`: what a resumed fit does if the data has changed.', _one_of(OnDataChange)
+    )
+    allow_trained_samples: bool = _option(
+        False, "Whether a checkpoint may be validated or tested on samples that it was trained on.", _FLAG
+    )
+    cache: bool | int | str = _option("auto", 'False, "auto", or a size such as "20GB".', _cache)
+    cache_dir: PathLike | None = _option(None, "Keeps the cache in this folder, across runs.")
 
     def check_options(self) -> None:
-        for name, least in _LEAST.items():
-            if not self._is_unset(name) and not _is_whole(getattr(self, name), least):
-                raise OptionError(f"{name} must be a whole number from {least} up, not {getattr(self, name)!r}.")
-        for name, choices in _CHOICES.items():
-            if not self._is_unset(name) and (value := getattr(self, name)) not in choices:
-                raise OptionError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
-        for name in _FLAGS:
-            if not self._is_unset(name) and getattr(self, name) not in (True, False):
-                raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        for name in ("val_split", "test_split", "subset"):
-            value = getattr(self, name)
-            if isinstance(value, Real | str) and not (_is_whole(value, 0) or _is_share(value, name == "subset")):
-                raise OptionError(f"{name} must be a fraction below 1 or a whole count, not {value!r}.")
-        for name in ("target_transform", "sample_transform", "collate_fn"):
-            if not self._is_unset(name) and not callable(getattr(self, name)):
-                raise OptionError(f"{name} must be callable, not {getattr(self, name)!r}. In YAML, give a _target_.")
-        if isinstance(self.classes, str | bool | int):
-            raise OptionError(f"classes must be a list of names, such as [{self.classes!r}].")
-        self._check_combinations()
-        if not _is_share(self.prompt_dropout, True) and self.prompt_dropout not in (0, 1):
-            raise OptionError(f"prompt_dropout must be a probability, not {self.prompt_dropout!r}.")
-        if not isinstance(self.timeout, Real) or self.timeout < 0:
-            raise OptionError(f"timeout must be a number of seconds, not {self.timeout!r}.")
-        height_and_width(self.image_size)
-        cache_limit(self.cache)
-
-    def _check_combinations(self) -> None:
+        """Raise an OptionError for a value that is wrong, or at odds with another."""
+        for name, option in OPTIONS.items():
+            check = option.metadata["check"]
+            if check and not self.is_default(name) and (problem := check(vars(self)[name])):
+                raise OptionError(f"{name} {problem}")
         for first, second in _EXCLUSIVE:
-            if not self._is_unset(first) and not self._is_unset(second):
+            if not self.is_default(first) and not self.is_default(second):
                 raise OptionError(f"{first} and {second} exclude each other; give one of them.")
         for part, whole in (("fold", "folds"), ("rank", "world_size")):
             index, count = getattr(self, part), getattr(self, whole)
             if (index is None) != (count is None) or (count and index >= count):
                 raise OptionError(f"{part} and {whole} go together, with {part} from 0 to {whole} - 1.")
-        if isinstance(self.sampler, str) and self.sampler != "balanced":
-            raise OptionError(f'sampler cannot be {self.sampler!r}: give "balanced", or a function that makes one.')
         if not self.shuffle and (self.sampler == "balanced" or self.sample_weights is not None):
             raise OptionError("shuffle=False and weighted sampling exclude each other: a weighted draw is random.")
         if self.buckets and self.sampler not in (None, "balanced"):
             raise OptionError("buckets and a sampler of your own exclude each other: both decide the batches.")
         if self.cache is False and self.cache_dir is not None:
             raise OptionError("cache=False and cache_dir exclude each other; give one of them.")
+        if self.rename and self.as_tuple not in (None, "auto"):
+            raise OptionError("rename and as_tuple exclude each other: a tuple has no keys.")
 
-    def _is_unset(self, name: str) -> bool:
-        default, value = getattr(Options, name), getattr(self, name)
-        return value is default or (isinstance(value, str) and value == default)
+    def is_default(self, name: str) -> bool:
+        """Whether the option of this name has its default value."""
+        default, value = OPTIONS[name].default, vars(self)[name]
+        return value is default or (type(value) is type(default) and value == default)
+
+
+OPTIONS: dict[str, Field[Any]] = {option.name: option for option in fields(Options)}
 
 
 def height_and_width(size: Any) -> tuple[int, int] | None:
@@ -178,7 +275,3 @@ def cache_limit(cache: bool | int | str) -> int | None:
 
 def _is_whole(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
-def _is_share(value: object, may_be_all: bool) -> bool:
-    return isinstance(value, float) and (0 <= value < 1 or (may_be_all and value == 1))

@@ -1,19 +1,23 @@
 """The examples in the README and the manual run, and their links lead somewhere."""
 
-import dataclasses
+import doctest
+import inspect
 import re
 import shlex
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import docstring_parser
 import lightning
 import pytest
 import torch
 from torchvision.transforms import v2
 
+import datamodules
+from datamodules import collate, tools
 from datamodules.app import demo
-from datamodules.options import Options
+from datamodules.options import OPTIONS
 from tests.app.running import command
 from tests.data import TO_FLOAT, class_folders, jpeg, png, tar, write
 from tests.tiny import clip_processor
@@ -97,6 +101,36 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
 
 
-def test_every_option_is_listed_with_its_default():
-    listed = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
-    assert listed == [(field.name, repr(field.default).replace("'", '"')) for field in dataclasses.fields(Options)]
+def test_every_option_is_listed_as_it_is_declared():
+    listed = re.findall(r"^\| `(\w+)` \| `(.*?)` \| (.*) \|$", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    declared = [
+        (name, repr(each.default).replace("'", '"'), each.metadata["meaning"]) for name, each in OPTIONS.items()
+    ]
+    assert listed == declared
+
+
+PUBLIC = [
+    *(getattr(package, name) for package in (datamodules, datamodules.table, tools) for name in package.__all__),
+    *(each for each in vars(collate).values() if inspect.isclass(each) and each.__module__ == collate.__name__),
+]
+METHODS = "dataloader dataset first_batch preview with_options load_from_checkpoint".split()
+
+
+@pytest.mark.parametrize(
+    "public",
+    [
+        *(each for each in PUBLIC if callable(each) and not (inspect.isclass(each) and issubclass(each, Exception))),
+        *(getattr(datamodules.DataModule, name) for name in METHODS),
+    ],
+    ids=lambda each: each.__name__,
+)
+def test_a_public_name_documents_its_arguments_and_gives_an_example(public):
+    docstring = docstring_parser.parse(inspect.getdoc(public))
+    arguments = set(inspect.signature(public).parameters) - {"self"}
+    assert {each.arg_name.lstrip("*") for each in docstring.params} == arguments
+    assert ">>>" in docstring.examples[0].description + (docstring.examples[0].snippet or "")
+
+
+def test_the_examples_of_the_collate_components_give_what_they_show():
+    results = doctest.testmod(collate)
+    assert (results.failed, results.attempted) == (0, 6)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError, ManifestDataModule, OptionError
 from datamodules.options import Options
-from datamodules.splits.assignment import split
+from datamodules.splits.assignment import assign_splits as split
 from datamodules.table import Numbers, Table, Values
 from tests.data import class_folders, folder, jpeg, write
 

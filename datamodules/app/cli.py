@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from datamodules.modules.base import DataModule
 from datamodules.options import cache_limit
 from datamodules.sources import index
 from datamodules.sources.listing import existing_folder
-from datamodules.splits.assignment import SPLITS
 from datamodules.system.files import absolute, replacing
 
 Arguments = argparse.Namespace
@@ -51,10 +49,10 @@ def _parser() -> argparse.ArgumentParser:
             made.add_argument("--config-dir", help="a folder of your own configs")
         return made
 
-    splits = (*SPLITS, "predict")
+    splits = "train, val, test, predict, or a named set such as val/shifted (default: %(default)s)"
     preview = command(_preview)
     preview.add_argument("-o", "--output", default="preview.png", help="default: %(default)s")
-    preview.add_argument("--split", choices=splits, default="train", help="default: %(default)s")
+    preview.add_argument("--split", default="train", help=splits)
     preview.add_argument("--count", type=int, default=16, help="samples to show (default: %(default)s)")
     check = command(_check)
     check.add_argument("-o", "--output", default="check.html", help="the HTML report (default: %(default)s)")
@@ -66,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("-o", "--output", required=True, help="a new folder")
     pack.add_argument("--shard-size", type=cache_limit, default="500MB", help="default: %(default)s")
     bench = command(_bench)
-    bench.add_argument("--split", choices=splits, default="train", help="default: %(default)s")
+    bench.add_argument("--split", default="train", help=splits)
     bench.add_argument("--seconds", type=float, default=5.0, help="for each of two timings (default: %(default)s)")
     cache = command(_cache, takes_data=False)
     cache.add_argument("folder", nargs="?", help="a cache_dir; without one, the indexes of tars and large manifests")
@@ -122,9 +120,9 @@ def _cache(arguments: Arguments) -> None:
     """List or clear what is kept on disk between runs."""
     verb = "deleted" if arguments.clear else "holds"
     if arguments.folder is None:
-        size = sum(path.stat().st_size for path in index.folder().glob("*"))
-        if arguments.clear and index.folder().exists():
-            shutil.rmtree(index.folder())
+        size = index.size()
+        if arguments.clear and not index.clear():
+            verb = "a job is using it, so kept"
         print(f"{index.folder()}: {verb} {size / 1e6:,.1f} MB of indexes")
         return
     folder = existing_folder(arguments.folder)

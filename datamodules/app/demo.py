@@ -36,11 +36,13 @@ class DemoDataModule(ImageFolderDataModule):
         super().__post_init__()
 
     def prepare_data(self) -> None:
+        if self.is_set_up:
+            return
         root = absolute(self.root)
         files = [
             (split, shape, number) for split, count in _COUNTS.items() for shape in _SHAPES for number in range(count)
         ]
-        for split, shape, number in () if self._catalogue else track(files, "Drawing the demo images"):
+        for split, shape, number in track(files, "Drawing the demo images"):
             if not (path := Path(root, split, shape, f"{number:04}.jpg")).exists():
                 with replacing(path) as partial:
                     _draw(_SHAPES[shape], random.Random(f"{split} {shape} {number}")).save(partial, "JPEG", quality=90)

@@ -21,7 +21,8 @@ from datamodules.modules.base import DataModule
 from datamodules.system.files import absolute
 from datamodules.system.progress import track
 from datamodules.table.fields import IMAGE, LABEL, MASK
-from datamodules.training.checkpoint import state_in_checkpoint
+from datamodules.table.split import Role
+from datamodules.training.checkpoint import states_in
 
 
 def load_checkpoint(path: str) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def load_checkpoint(path: str) -> dict[str, Any]:
         raise OptionError(f"There is no checkpoint at {absolute(path)}. Check ckpt_path.") from None
     except (RuntimeError, pickle.UnpicklingError) as error:
         raise OptionError(f"{path} cannot be read as a checkpoint: {str(error).splitlines()[0]}") from None
-    return {**checkpoint, "data_state": state_in_checkpoint(absolute(path))}
+    return {**checkpoint, "data_state": next(iter(states_in(checkpoint)), {})}
 
 
 def make_model(config: DictConfig, data: DataModule, checkpoint: Mapping[str, Any], training: bool) -> LightningModule:
@@ -43,7 +44,7 @@ def make_model(config: DictConfig, data: DataModule, checkpoint: Mapping[str, An
         _follow_preprocessing(data, saved)
         if not training:
             data.load_state_dict(checkpoint["data_state"])
-    facts = _Facts(data, "train" if training else "predict")
+    facts = _Facts(data, training)
     if "_target_" not in settings:
         # Only our own classes: a checkpoint must not be able to name code to run.
         kind = saved["model"] if saved and saved["model"] in models.__all__ else facts.model_name
@@ -74,8 +75,12 @@ def _follow_preprocessing(data: DataModule, saved: Mapping[str, Any]) -> None:
 class _Facts:
     """Each property is an argument that a model may ask for."""
 
-    def __init__(self, data: DataModule, split: str) -> None:
-        self._data, self._split = data, split
+    def __init__(self, data: DataModule, training: bool) -> None:
+        self._data, self._training = data, training
+
+    @cached_property
+    def _split(self) -> str:
+        return "train" if self._training else self._data.catalogue.with_role(Role.PREDICT)[0].name
 
     @cached_property
     def _batch(self) -> Mapping[str, Any]:
@@ -113,7 +118,7 @@ class _Facts:
         data = self._data
         if data.num_classes:
             return data.num_classes
-        if MASK in data.tables[self._split].images:
+        if any(MASK in leaf.images for leaf in data.tables[self._split].leaves.values()):
             return self._mask_classes()
         if self.target == "class":
             raise OptionError("The classes of this data cannot be counted. Set model.num_classes or data.classes.")
@@ -126,8 +131,10 @@ class _Facts:
     def _mask_classes(self) -> int:
         masks = MaskFormat.of(self._data.mask_values, self._data.ignore_index)
         ids = {id for _, id in masks.ids}
-        columns = {id(column): column for table in self._data.tables.values() if (column := table.images.get(MASK))}
-        for column in () if ids else columns.values():
+        if ids:
+            return max(ids - {masks.ignore_index}, default=0) + 1
+        leaves = [leaf for table in self._data.tables.values() for leaf in table.leaves.values()]
+        for column in {id(column): column for leaf in leaves if (column := leaf.images.get(MASK))}.values():
             for row in track(range(len(column)), "Counting the masks' classes (model.num_classes skips this)"):
                 with suppress(OSError, ValueError):  # loading will report it
                     ids.update(np.unique(unpack(masks.decode(column.read(row)).pixels)).tolist())

@@ -23,6 +23,7 @@ from datamodules.app.model_choice import load_checkpoint, make_model
 from datamodules.errors import OptionError, suggest
 from datamodules.modules.base import DataModule
 from datamodules.system.files import absolute
+from datamodules.table.split import Role
 from datamodules.training.predictions import PredictionWriter
 
 TASKS = ("fit", "validate", "test", "predict")
@@ -53,7 +54,7 @@ def run(config: DictConfig) -> dict[str, float]:
     data: DataModule = instantiate(config.data)
     with _logging_to(output):
         model = make_model(config.model, data, checkpoint, training=config.task == "fit")
-        if config.task == "validate" and isinstance(data, DataModule):
+        if config.task == "validate" and isinstance(data, DataModule) and not data.catalogue.with_role(Role.VAL):
             data.dataset("val")  # Lightning would validate on nothing, and say nothing
         trainer = _trainer(config, data, output)
         rank_zero_only(Path.write_text)(output / "config.yaml", redacted(config))
@@ -65,7 +66,7 @@ def run(config: DictConfig) -> dict[str, float]:
         metrics = dict(trainer.callback_metrics)
         saver = trainer.checkpoint_callback
         best = getattr(saver, "best_model_path", None) or None
-        if config.task == "fit" and "test" in getattr(data, "tables", ()):
+        if config.task == "fit" and isinstance(data, DataModule) and data.catalogue.with_role(Role.TEST):
             trainer.test(model, data, ckpt_path=best, verbose=False)
             metrics |= trainer.callback_metrics
     results = {name: float(value) for name, value in sorted(metrics.items())}
@@ -78,7 +79,7 @@ def run(config: DictConfig) -> dict[str, float]:
 
 def _trainer(config: DictConfig, data: DataModule, output: Path) -> Trainer:
     callbacks = [instantiate(each) for each in (config.get("callbacks") or {}).values() if each]
-    if "val" not in getattr(data, "tables", ["val"]):
+    if isinstance(data, DataModule) and not data.catalogue.with_role(Role.VAL):
         watchers = ModelCheckpoint | EarlyStopping
         callbacks = [
             each for each in callbacks if not (isinstance(each, watchers) and str(each.monitor).startswith("val"))

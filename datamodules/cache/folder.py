@@ -46,7 +46,8 @@ def open_file(folder: Path, name: str, contents: str) -> MappedFile:
         # The shared lock is held as long as the file is open, and marks it as in use.
         fcntl.flock(file.descriptor, fcntl.LOCK_SH)
         path.touch()
-        path.with_suffix(_NOTE).write_text(contents, errors="replace")
+        if not (note := path.with_suffix(_NOTE)).exists() or not note.stat().st_size:  # the disk may be full by now
+            note.write_text(contents, errors="replace")
     return file
 
 

@@ -1,9 +1,13 @@
 """Decoded pixels kept for later epochs, in memory or in a folder. It changes speed and never pixels."""
 
+import errno
+import gc
 import logging
 import time
+import weakref
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -12,6 +16,7 @@ import xxhash
 
 from datamodules.cache import folder as cache_folder
 from datamodules.cache.store import VERSION, Store
+from datamodules.errors import OptionError
 from datamodules.kernel.geometry import Indices
 from datamodules.kernel.picture import Picture
 from datamodules.system.hashing import digest
@@ -21,40 +26,71 @@ from datamodules.system.shared_memory import MappedFile
 log = logging.getLogger(__name__)
 
 _GROWTH = 8 << 20
+_WORTH_COLLECTING = 1 << 20  # bytes in other caches; a collection takes a few tenths of a second
 _LEAP = 16  # each new mapping must fault every page in again
 _SECONDS_BETWEEN_CHECKS = 0.2
 _DECODERS = f"{VERSION} {PIL.__version__} {simplejpeg.__version__}".encode()
 
 
+_in_memory: "weakref.WeakSet[PixelCache]" = weakref.WeakSet()
+
+
+class CacheConfig(NamedTuple):
+    """`limit` is in bytes, and None means automatic. `contents` names the data, which has about so many `images`."""
+
+    limit: int | None
+    folder: Path | None
+    contents: str
+    images: int
+
+
+def open_cache(config: CacheConfig, job: str | None = None) -> "PixelCache | None":
+    """Processes that give the same `job` share one copy. None if the disk has no room even for an empty one."""
+    if config.folder is None and sum(each.store.used for each in list(_in_memory)) > _WORTH_COLLECTING:
+        gc.collect()  # a finished Trainer is a cycle, which holds its module and so its cache
+    try:
+        return PixelCache(config, job)
+    except OSError as error:
+        if config.folder is None:
+            raise
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OptionError(f"cache_dir={str(config.folder)!r} cannot be used: {error}. Name another.") from error
+        log.warning("There is no room for a cache in %s, so images are decoded as usual.", config.folder)
+        return None
+
+
 class PixelCache:
-    """`limit` is in bytes, and None means automatic. Processes that give the same `job` share one copy.
+    """Pictures by a key that is made of their content or of their file's state, so that any data may share them."""
 
-    `contents` names the data and recipes; `images` is about how many pictures there are.
-    """
-
-    def __init__(self, limit: int | None, folder: Path | None, contents: str, images: int, job: str | None) -> None:
-        slots = 1 << (4 * images + 64).bit_length()
-        name = f"{digest(_DECODERS, contents, slots):016x}"
-        self._job = job and f"{digest(job, name):016x}"
+    def __init__(self, config: CacheConfig, job: str | None = None) -> None:
+        limit, folder = config.limit, config.folder
+        slots = 1 << (4 * config.images + 64).bit_length()
+        name = f"{digest(_DECODERS, config.contents, slots):016x}"
         self._lasting = folder is not None
         self._releases_memory = limit is None and not self._lasting
         self._full = False
         self._checked = 0.0
-        self._memos: dict[str, MappedFile] = {}
         if folder is None:
-            file = self._anonymous("pixels")
+            file = MappedFile.open_shared(f"{digest(job, name):016x}") if job else MappedFile.anonymous()
             self.store = Store(file, slots, _RoomInMemory(limit))
+            _in_memory.add(self)
         else:
-            file = cache_folder.open_file(folder, name, contents)
+            file = cache_folder.open_file(folder, name, config.contents)
             make_room = partial(cache_folder.make_room, folder, limit, _GROWTH)
             self.store = Store(file, slots, make_room, cache_folder.lock_path(folder, name))
+            self.store.recover()
 
-    def memo(self, name: str, rows: int) -> MappedFile:
-        """For each row of a column, the offset of its record once this run has found it."""
-        if name not in self._memos:
-            self._memos[name] = self._anonymous(f"{digest(name, cache_folder.identity(self.store.file)):016x}")
-            self._memos[name].grow(8 * max(rows, 1))
-        return self._memos[name]
+    def memo(self, rows: int, shared_as: str | None) -> MappedFile:
+        """Room for the offset of each row's record, which spares later epochs a look at each file.
+
+        A memo is a new one, unless it is `shared_as` a name that the ranks have made up for this column and this run.
+        """
+        if shared_as is None:
+            memo = MappedFile.anonymous()
+        else:
+            memo = MappedFile.open_shared(f"{digest(shared_as, cache_folder.identity(self.store.file)):016x}")
+        memo.grow(8 * max(rows, 1))
+        return memo
 
     @property
     def has_room(self) -> bool:
@@ -83,9 +119,6 @@ class PixelCache:
             if used > max(available, _GROWTH):
                 self.store.shrink((used + available) // 4)
                 log.info("Memory is short: the cache shrank from %d to %d MB.", used >> 20, self.store.used >> 20)
-
-    def _anonymous(self, name: str) -> MappedFile:
-        return MappedFile.open_shared(f"{self._job}-{name}") if self._job else MappedFile.anonymous()
 
 
 def offsets_in(memo: MappedFile) -> Indices:

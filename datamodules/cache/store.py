@@ -22,7 +22,7 @@ from datamodules.kernel.geometry import Indices
 from datamodules.kernel.picture import LAYOUT_WIDTH, Picture
 from datamodules.system.shared_memory import MappedFile
 
-VERSION = 1
+VERSION = 2
 
 _END, _FLOOR = 0, 8  # the header: where the next record goes, and where released memory begins (0 for nowhere)
 _SLOTS = 4096
@@ -53,6 +53,16 @@ class Store:
     def used(self) -> int:
         return self.floor or self._word(_END)
 
+    def recover(self) -> None:
+        """After a power cut, the header may be older than the slots. New records must not overwrite those in use."""
+        with self._locked():
+            size = _aligned(self.file.size, _WORD.size)
+            self.file.grow(size)
+            slots = self.file.view(size)[_SLOTS : _SLOTS + _WORD.size * self._slots].view(np.int64)
+            if (last := int(slots.max(initial=0))) and last >= self._word(_END):
+                end = max(size, _SLOTS + _WORD.size * self._slots, min(last, 2 * size) + _HEAD.size)
+                self.file.write(_END, _WORD.pack(_aligned(end)))
+
     def find(self, key: bytes, on_disk: bool) -> int:
         """The record's offset, or 0. On a disk, a checksum catches what a power cut left half written."""
         for slot in self._probe(key):
@@ -71,7 +81,7 @@ class Store:
         """The new record's offset, or 0 if there is no room."""
         with self._locked():
             offset = self._word(_END) or _SLOTS + _WORD.size * self._slots
-            end = offset + _HEAD.size + -(-picture.pixels.size // _ALIGNMENT) * _ALIGNMENT
+            end = offset + _HEAD.size + _aligned(picture.pixels.size)
             if self.floor or not self._make_room(self.file, end):
                 return 0
             self.file.write(_END, _WORD.pack(end))
@@ -132,6 +142,10 @@ class Store:
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may have copied the descriptor meanwhile
             os.close(descriptor)
+
+
+def _aligned(size: int, to: int = _ALIGNMENT) -> int:
+    return -(-size // to) * to
 
 
 def _checksum(layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:

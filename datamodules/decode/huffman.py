@@ -5,6 +5,7 @@ import numpy.typing as npt
 from numba import njit
 
 from datamodules.kernel.bits import Bytes, bits_at
+from datamodules.system.jit import jit
 
 Tables = npt.NDArray[np.uint16]
 
@@ -19,7 +20,7 @@ _STEP = 64
 _END_OF_BLOCK, _NO_JUMP = 256, 512  # as so many coefficients
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def read_tables(segments: Bytes) -> tuple[Tables, Tables]:
     """From the contents of the DHT segments: each table's codes, and its jumps."""
     # A code's length and symbol, by the first `_WIDTH` bits; then those of the long codes, by 16 bits.
@@ -44,7 +45,7 @@ def read_tables(segments: Bytes) -> tuple[Tables, Tables]:
     return codes, jumps
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _find_jumps(codes: Tables, jumps: Tables) -> None:
     """`jumps[(1 << width) + bits]` passes all the codes within `width` bits. Wide ones build on narrow ones."""
     for width in range(1, _WIDTH + 1):

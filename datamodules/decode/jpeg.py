@@ -9,13 +9,14 @@ import simplejpeg
 
 from datamodules.decode import jpeg_crop
 from datamodules.decode.huffman import FIRST_AC
+from datamodules.decode.jpeg_markers import HUFFMAN_TABLES, RESTART_INTERVAL, START_OF_SCAN, ends_cleanly
 from datamodules.decode.orientation import exif_orientation
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.geometry import Indices
 from datamodules.kernel.picture import Box, Pixels
 
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2
-_HUFFMAN_TABLES, _START_OF_SCAN, _RESTART_INTERVAL, _EXIF = 0xC4, 0xDA, 0xDD, 0xE1
+_EXIF = 0xE1
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _SIZE = struct.Struct(">HH")
@@ -81,15 +82,15 @@ class Jpeg(NamedTuple):
             lead, marker, length = _SEGMENT.unpack_from(data, at)
             if lead != 0xFF or marker == 0xFF:
                 break
-            if marker == _HUFFMAN_TABLES:
+            if marker == HUFFMAN_TABLES:
                 tables.append(data[at + 4 : at + 2 + length])
             elif marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
                 frame_at = at
-            elif marker == _RESTART_INTERVAL:
+            elif marker == RESTART_INTERVAL:
                 interval = int.from_bytes(data[at + 4 : at + 6])
             elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", at + 4):
                 orientation = exif_orientation(data[at + 4 : at + 2 + length])
-            elif marker == _START_OF_SCAN and frame_at:
+            elif marker == START_OF_SCAN and frame_at:
                 bits, height, width, components = _FRAME.unpack_from(data, frame_at + 4)
                 if bits != 8 or components not in (1, 3) or not height or not width:
                     break
@@ -102,8 +103,9 @@ class Jpeg(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        """Whether the end marker is there. This finds a cut-off file without decoding down to the cut."""
-        return self.data.rfind(b"\xff\xd9", self.scan_at) >= 0
+        """Whether nothing in it is doubtful, wherever the crop lies. Pillow is the judge of any other file."""
+        one_scan = not self.progressive and self.data[self.scan_at + 4] == self.data[self.height_at + 4]
+        return ends_cleanly(np.frombuffer(self.data, np.uint8), self.scan_at, one_scan)
 
     def decode(self, reduction: int, box: Box | None = None) -> tuple[Pixels, int, int]:
         """RGB at 1/`reduction` scale, and its top and left in the whole. Only the box, if any, is sure to be right."""

@@ -8,8 +8,10 @@ import numpy as np
 from numba import njit
 
 from datamodules.decode.huffman import LONGEST_BLOCK, block_end, code_at, read_tables
+from datamodules.decode.jpeg_markers import END_OF_IMAGE, RESTART
 from datamodules.kernel.bits import Bytes, bits_at, leading_zeros, put_word, word_at
 from datamodules.kernel.geometry import Indices
+from datamodules.system.jit import jit
 
 _DC_SIZES = 13
 # A block's DC value is stored as a difference from the last, so it is written anew, with its size as a code of 4 bits.
@@ -17,12 +19,11 @@ _DC_TABLE = bytes([0, 0, 0, _DC_SIZES, *[0] * 12, *range(_DC_SIZES)])
 SEGMENTS = b"\xff\xc4%b\0%b\1%b" % ((4 + 2 * len(_DC_TABLE)).to_bytes(2), _DC_TABLE, _DC_TABLE) + b"\xff\xdd\0\4\0\0"
 """What the cut scan needs before it: our DC tables, and no restart interval."""
 
-_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 _ONES, _HIGH_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 _MOST_BITS = 56  # that one write takes
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def cut(
     header: Bytes, scan: Bytes, tables: Bytes, blocks: Indices, interval: int, across: int, box: tuple[int, ...]
 ) -> Bytes:
@@ -98,19 +99,19 @@ def _write(out: Bytes, pending: np.uint64, written: int, bits: np.uint64, count:
     return word << np.uint64((written & 7) + count & ~7), written + count
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Indices]:
     """The first intervals without their markers or the 0 after each 255, and their bounds; none if some are missing."""
     stream, bounds = np.empty(len(scan) + 2 * LONGEST_BLOCK, np.uint8), np.zeros(intervals + 1, np.int64)
     at = size = found = 0
     while found < intervals:
         at, size = _copy_to_255(scan, at, stream, size)
-        marker = scan[at + 1] if at + 1 < len(scan) else _END_OF_IMAGE
+        marker = scan[at + 1] if at + 1 < len(scan) else END_OF_IMAGE
         at += 2
         if not marker:
             stream[size] = 255
             size += 1
-        elif marker == _RESTART + found % 8 or (found == intervals - 1 and marker != 255):
+        elif marker == RESTART + found % 8 or (found == intervals - 1 and marker != 255):
             found += 1
             bounds[found] = size
         else:
@@ -119,7 +120,7 @@ def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Indices]:
     return stream, bounds
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _stuffed(header: Bytes, stream: Bytes) -> Bytes:
     file = np.empty(len(header) + 2 * len(stream) + 2, np.uint8)
     for size in range(len(header)):
@@ -128,7 +129,7 @@ def _stuffed(header: Bytes, stream: Bytes) -> Bytes:
     while at < len(stream):
         file[size], file[size + 1] = 255, 0
         at, size = _copy_to_255(stream, at + 1, file, size + 2)
-    file[size], file[size + 1] = 255, _END_OF_IMAGE
+    file[size], file[size + 1] = 255, END_OF_IMAGE
     return file[: size + 2]
 
 

@@ -13,12 +13,11 @@ from datamodules.decode import png
 from datamodules.decode.images import open_image, orientation_of
 from datamodules.decode.orientation import upright
 from datamodules.errors import DataError, OptionError
-from datamodules.kernel.picture import Picture, Pixels
+from datamodules.kernel.picture import PLACE_VALUES, Picture, Pixels
 
 Ids = npt.NDArray[np.int64]
 MaskValues = Mapping[Any, int] | Sequence[Any]
 
-PLACE_VALUES = (1, 256, 65536)
 _NOISE = 32  # grey levels that JPEG may add to black
 ID_LIMIT = 1 << 23  # three bytes, with a sign
 

@@ -9,12 +9,13 @@ from numba import njit
 from PIL import Image
 
 from datamodules.kernel.picture import Pixels
+from datamodules.system.jit import jit
 
 GREY, RGB, PALETTE, RGBA = 0, 2, 3, 6
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _HEADER, _CHUNK = struct.Struct(">IIBBBBB"), struct.Struct(">I4s")
-_FIRST_CHUNK = 33
+_HEADER_CHUNK, _FIRST_CHUNK = 8, 33
 _CHANNELS = {GREY: 1, RGB: 3, PALETTE: 1, RGBA: 4}
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
@@ -26,7 +27,7 @@ def decode_png(data: bytes, kinds: tuple[int, ...]) -> Pixels | None:
     width, height, bits, kind, *methods = _HEADER.unpack_from(data, len(_SIGNATURE))
     if bits != 8 or kind not in kinds or any(methods) or not 0 < width * height <= (Image.MAX_IMAGE_PIXELS or 1 << 31):
         return None
-    view, parts, at, name = memoryview(data), [], _FIRST_CHUNK, b""
+    view, parts, at, name = memoryview(data), [], _HEADER_CHUNK, b""
     while name != b"IEND":
         if at + _CHUNK.size > len(data):
             return None
@@ -35,6 +36,8 @@ def decode_png(data: bytes, kinds: tuple[int, ...]) -> Pixels | None:
             return None
         if name == b"IDAT":
             parts.append(view[at + 8 : at + 8 + length])
+        elif deflate.crc32(view[at + 4 : at + 8 + length]).to_bytes(4) != view[at + 8 + length : at + 12 + length]:
+            return None  # the pixels have a checksum of their own
         at += 12 + length
     pitch = width * _CHANNELS[kind]
     try:
@@ -46,7 +49,7 @@ def decode_png(data: bytes, kinds: tuple[int, ...]) -> Pixels | None:
     return pixels.reshape(height, width, -1) if whole else None
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _unfilter(lines: npt.NDArray[np.uint8], pixels: npt.NDArray[np.uint8], step: int) -> bool:
     """Add each byte's prediction back. Unsigned indices keep Numba's test for negative ones out of the loops."""
     above = np.zeros(pixels.shape[1], np.uint8)

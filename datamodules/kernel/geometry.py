@@ -1,7 +1,7 @@
-"""Where each output pixel comes from: crops, padding, flips and one resize, played out on row and column indices.
+"""Crops, padding, flips and resizes: `draw` gives their parameters, and `plan` plays those out on indices.
 
 Sizes, rounding and random distributions are torchvision's. Random numbers are a function of the sample's seed and
-the step's number, so every image of a pair draws the same ones.
+the step's number.
 """
 
 import math
@@ -10,18 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
-from datamodules.system.hashing import scramble
+from datamodules.system.hashing import Hashes, scramble
+from datamodules.system.jit import jit
 
 Indices = npt.NDArray[np.int64]
-Steps = npt.NDArray[np.float64]  # a row per step: its Op, its number in the transform, five arguments
+StepTable = npt.NDArray[np.float64]  # a row for each step: its Move, its number in the transform, five arguments
+Windows = npt.NDArray[np.int64]  # for each sample and step, the columns below
 
 STEP_WIDTH = 7
+# A step resizes its input to HEIGHT and WIDTH, or else takes so many rows and columns of it, from TOP and LEFT on. DOWN
+# and ACROSS are -1 where it goes backwards, and PADDING says what lies outside the input.
+HEIGHT, WIDTH, RESIZES, TOP, LEFT, DOWN, ACROSS, PADDING = range(8)
+WINDOW_WIDTH = 8
 FILL = -1  # the index of a padded row or column
 
 
-class Op(IntEnum):
+class Move(IntEnum):
     RESIZE = 0  # height, width
     RESIZE_SHORTER = 1  # the shorter side, the most for the longer side or 0
     RESIZE_TO_COVER = 2  # height, width
@@ -49,40 +54,58 @@ class Axis(NamedTuple):
     picks: Indices
 
 
-@njit(nogil=True, cache=True)
-def plan(steps: Steps, height: int, width: int, seed: np.uint64) -> tuple[Axis, Axis]:
-    """The rows and the columns of an image after the steps. No padding may come before the resize."""
-    if height < 1 or width < 1:
-        raise ValueError("the image is empty")
+@jit()  # too brief to be worth passing the GIL around
+def draw(steps: StepTable, sizes: Indices, seeds: Hashes) -> Windows:
+    """The parameters of the steps, for images of these heights and widths."""
+    windows = np.zeros((len(seeds), len(steps), WINDOW_WIDTH), np.int64)
+    for sample in range(len(seeds)):
+        height, width = sizes[sample, 0], sizes[sample, 1]
+        if height < 1 or width < 1:
+            raise ValueError("the image is empty")
+        for index in range(len(steps)):
+            move = int(steps[index, 0])
+            a, b, c, d = steps[index, 2], steps[index, 3], steps[index, 4], steps[index, 5]
+            key = scramble(np.uint64(steps[index, 1]), seeds[sample])
+            window = windows[sample, index]
+            window[DOWN] = window[ACROSS] = 1
+            if move == Move.RESIZE or move == Move.RESIZE_SHORTER or move == Move.RESIZE_TO_COVER:
+                window[RESIZES] = 1
+                height, width = _resized(move, height, width, int(a), int(b))
+            elif move == Move.FLIP_COLUMNS:
+                if _uniform(key, 0) < a:
+                    window[LEFT], window[ACROSS] = width - 1, -1
+            elif move == Move.FLIP_ROWS:
+                if _uniform(key, 0) < a:
+                    window[TOP], window[DOWN] = height - 1, -1
+            else:
+                window[TOP], window[LEFT], height, width = _box(move, height, width, a, b, c, d, key)
+                window[PADDING] = int(steps[index, 6])
+            window[HEIGHT], window[WIDTH] = height, width
+    return windows
+
+
+@jit(nogil=True)
+def plan(windows: Windows, height: int, width: int) -> tuple[Axis, Axis]:
+    """The rows and the columns of one image after its windows. One may resize, and none before it may pad."""
     source_rows, source_columns = _count(height), _count(width)
     rows, columns = source_rows, source_columns
     resized_height, resized_width = height, width
-    for index in range(len(steps)):
-        op, a, b, c, d = int(steps[index, 0]), steps[index, 2], steps[index, 3], steps[index, 4], steps[index, 5]
-        key = scramble(np.uint64(steps[index, 1]), seed)
-        height, width = len(rows), len(columns)
-        if op == Op.RESIZE or op == Op.RESIZE_SHORTER or op == Op.RESIZE_TO_COVER:
-            resized_height, resized_width = _resized(op, height, width, int(a), int(b))
+    for window in windows:
+        if window[RESIZES]:
+            resized_height, resized_width = window[HEIGHT], window[WIDTH]
             source_rows, source_columns = rows, columns
             rows, columns = _count(resized_height), _count(resized_width)
-        elif op == Op.FLIP_COLUMNS:
-            if _uniform(key, 0) < a:
-                columns = _window(columns, width - 1, width, -1, Padding.CONSTANT.value)
-        elif op == Op.FLIP_ROWS:
-            if _uniform(key, 0) < a:
-                rows = _window(rows, height - 1, height, -1, Padding.CONSTANT.value)
         else:
-            top, left, height, width = _box(op, height, width, a, b, c, d, key)
-            padding = int(steps[index, 6])
-            rows, columns = _window(rows, top, height, 1, padding), _window(columns, left, width, 1, padding)
+            rows = _window(rows, window[TOP], window[HEIGHT], window[DOWN], window[PADDING])
+            columns = _window(columns, window[LEFT], window[WIDTH], window[ACROSS], window[PADDING])
     return Axis(source_rows, resized_height, rows), Axis(source_columns, resized_width, columns)
 
 
-@njit(nogil=True, cache=True)
-def _resized(op: int, height: int, width: int, a: int, b: int) -> tuple[int, int]:
-    if op == Op.RESIZE:
+@jit(nogil=True)
+def _resized(move: int, height: int, width: int, a: int, b: int) -> tuple[int, int]:
+    if move == Move.RESIZE:
         return a, b
-    if op == Op.RESIZE_TO_COVER:
+    if move == Move.RESIZE_TO_COVER:
         scale = max(a / height, b / width)
         return max(a, round(height * scale)), max(b, round(width * scale))
     short, long = a, int(a * max(height, width) / min(height, width))
@@ -91,19 +114,19 @@ def _resized(op: int, height: int, width: int, a: int, b: int) -> tuple[int, int
     return (long, short) if width <= height else (short, long)
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _box(
-    op: int, height: int, width: int, a: float, b: float, c: float, d: float, key: np.uint64
+    move: int, height: int, width: int, a: float, b: float, c: float, d: float, key: np.uint64
 ) -> tuple[int, int, int, int]:
     """Top, left, height and width of what a crop or pad keeps; it may reach outside the image."""
-    if op == Op.RANDOM_AREA:
+    if move == Move.RANDOM_AREA:
         return _random_area(height, width, a, b, c, d, key)
-    if op == Op.PAD:
+    if move == Move.PAD:
         return -int(b), -int(a), height + int(b + d), width + int(a + c)
     spare_rows, spare_columns = height - int(a), width - int(b)
-    if op == Op.CENTER_CROP:
+    if move == Move.CENTER_CROP:
         return _centred(spare_rows), _centred(spare_columns), int(a), int(b)
-    if op == Op.PAD_TO_FIT:
+    if move == Move.PAD_TO_FIT:
         top, left = min(spare_rows, 0), min(spare_columns, 0)
         return top, left, height - 2 * top, width - 2 * left
     if spare_rows < 0 or spare_columns < 0:
@@ -111,12 +134,12 @@ def _box(
     return int(_uniform(key, 0) * (spare_rows + 1)), int(_uniform(key, 1) * (spare_columns + 1)), int(a), int(b)
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _centred(spare: int) -> int:
     return round(spare / 2) if spare >= 0 else -(-spare // 2)
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _random_area(
     height: int, width: int, least: float, most: float, narrowest: float, widest: float, key: np.uint64
 ) -> tuple[int, int, int, int]:
@@ -132,9 +155,11 @@ def _random_area(
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _window(indices: Indices, start: int, length: int, direction: int, padding: int) -> Indices:
     size = len(indices)
+    if start == 0 and length == size and direction == 1:
+        return indices
     window = np.empty(length, np.int64)
     for offset in range(length):
         at = start + direction * offset
@@ -152,7 +177,7 @@ def _window(indices: Indices, start: int, length: int, direction: int, padding: 
     return window
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _count(length: int) -> Indices:
     indices = np.empty(length, np.int64)
     for index in range(length):
@@ -160,6 +185,6 @@ def _count(length: int) -> Indices:
     return indices
 
 
-@njit(nogil=True, cache=True)
-def _uniform(key: np.uint64, draw: int) -> float:
-    return float(scramble(np.uint64(draw), key) >> np.uint64(11)) * 2.0**-53
+@jit(nogil=True)
+def _uniform(key: np.uint64, number: int) -> float:
+    return float(scramble(np.uint64(number), key) >> np.uint64(11)) * 2.0**-53

@@ -1,29 +1,28 @@
 """What one call of the kernel does: a `Pass` of geometry, and the `Output` that its pixels turn into."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from datamodules.decode.masks import PLACE_VALUES
 from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
-from datamodules.kernel.geometry import STEP_WIDTH, Indices, Op, Steps
-from datamodules.kernel.picture import Box, Picture, Size
-from datamodules.system.hashing import Hashes
+from datamodules.kernel.geometry import HEIGHT, STEP_WIDTH, WIDTH, Indices, Move, StepTable, Windows, draw
+from datamodules.kernel.picture import PLACE_VALUES, Box, Picture, Size
 
 Colour = tuple[float, float, float]
 
-_RESIZES = (Op.RESIZE, Op.RESIZE_SHORTER, Op.RESIZE_TO_COVER)
-_FLIPS = (Op.FLIP_COLUMNS, Op.FLIP_ROWS)
-_RANDOM = (Op.RANDOM_CROP, Op.RANDOM_AREA, *_FLIPS)
+_RESIZES = (Move.RESIZE, Move.RESIZE_SHORTER, Move.RESIZE_TO_COVER)
+_FLIPS = (Move.FLIP_COLUMNS, Move.FLIP_ROWS)
+_RANDOM = (Move.RANDOM_CROP, Move.RANDOM_AREA, *_FLIPS)
 _LUMA = (0.299, 0.587, 0.114)
 # A reduced-scale decode leaves the typical crop, and the smallest, this much larger than the output. With less than
 # 3, detailed photographs come out more than half a grey level from a full decode, on average.
@@ -65,7 +64,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Step:
-    op: Op
+    move: Move
     arguments: tuple[float, ...]
     number: int = 0  # which transform it came from; with the seed, this decides its random draws
     filter: Filter = Filter.NEAREST
@@ -73,58 +72,81 @@ class Step:
 
     @property
     def resizes(self) -> bool:
-        return self.op in _RESIZES
+        return self.move in _RESIZES
 
     @property
     def random(self) -> bool:
-        return self.op in _RANDOM
+        return self.move in _RANDOM
+
+
+def step_table(steps: Sequence[Step]) -> StepTable:
+    rows = np.zeros((len(steps), STEP_WIDTH))
+    for row, step in zip(rows, steps, strict=True):
+        row[: 2 + len(step.arguments)] = step.move, step.number, *step.arguments
+    return rows
+
+
+def cacheable_steps(steps: Sequence[Step]) -> int:
+    """How many steps at the start are the same in every epoch, if they resize; the cache keeps their result."""
+    fixed = list(takewhile(lambda step: not step.random, steps))
+    return len(fixed) if any(step.resizes for step in fixed) else 0
+
+
+def split_into_passes(steps: Sequence[Step], output: Output, first: int = 0) -> tuple["Pass", ...]:
+    """As few passes as can hold the steps from `first` on, and at least one; the last makes `output`."""
+    # Steps before a resize change how its weights round. So they go with the same resize, with a cache or without.
+    cached = cacheable_steps(steps)
+    cut_at = cached if any(step.resizes for step in steps[cached:]) else None
+    passes = [Pass((), Output(), first)]
+    for index, step in enumerate(steps[first:], first):
+        so_far = passes[-1].steps
+        fills = {each.fill for each in so_far} - {None}
+        resized = any(each.resizes for each in so_far)
+        # A random area stays with its resize, so that a pass's size never depends on the seed.
+        resizes = step.resizes or step.move is Move.RANDOM_AREA
+        if (resizes and (resized or fills)) or (step.fill and fills - {step.fill}) or (so_far and index == cut_at):
+            passes.append(Pass((step,), Output(), index))
+        else:
+            passes[-1] = replace(passes[-1], steps=(*so_far, step))
+    return *passes[:-1], replace(passes[-1], output=output)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Steps with at most one resize, no padding before it, and one fill."""
+    """Steps with at most one resize, no padding before it, and one fill. Theirs are the windows from `first` on."""
 
     steps: tuple[Step, ...] = ()
     output: Output = Output()
+    first: int = 0
 
-    @classmethod
-    def split(cls, steps: Iterable[Step], output: Output) -> tuple["Pass", ...]:
-        """As few passes as can hold the steps, and at least one; the last makes `output`."""
-        groups: list[list[Step]] = [[]]
-        for step in steps:
-            fills = {each.fill for each in groups[-1]} - {None}
-            resized = any(each.resizes for each in groups[-1])
-            # A random area stays with its resize, so that a pass's size never depends on the seed.
-            resizes = step.resizes or step.op is Op.RANDOM_AREA
-            if (resizes and (resized or fills)) or (step.fill and fills - {step.fill}):
-                groups.append([])
-            groups[-1].append(step)
-        return *(cls(tuple(group)) for group in groups[:-1]), cls(tuple(groups[-1]), output)
-
-    def render(self, memory: Bytes, layouts: Indices, seeds: Hashes, slots: Indices, out: npt.NDArray[Any]) -> None:
+    def render(self, memory: Bytes, layouts: Indices, windows: Windows, slots: Indices, out: npt.NDArray[Any]) -> None:
         """Render the pictures into their slots of `out`: N×C×H×W, contiguous or channels last."""
         interleaved = not out.flags.c_contiguous
         memory = memory.view()
         memory.flags.writeable = False  # else Numba compiles the kernel twice
         target = out.transpose(0, 2, 3, 1) if interleaved else out
-        resample.render(self._rows, self._radius, self._colours, memory, layouts, seeds, slots, target, interleaved)
+        own = np.ascontiguousarray(windows[:, self._span])
+        resample.render(own, self._radius, self._colours, memory, layouts, slots, target, interleaved)
 
-    def render_one(self, picture: Picture, seed: int, out: npt.NDArray[Any], slot: int = 0) -> None:
-        layouts, seeds = np.array([picture.layout()], np.int64), np.array([seed], np.uint64)
-        self.render(picture.pixels.reshape(-1), layouts, seeds, np.array([slot], np.int64), out)
+    def render_one(self, picture: Picture, windows: Windows, out: npt.NDArray[Any], slot: int = 0) -> None:
+        layouts = np.array([picture.layout()], np.int64)
+        self.render(picture.pixels.reshape(-1), layouts, windows, np.array([slot], np.int64), out)
 
-    def __call__(self, picture: Picture, seed: int) -> Picture:
+    def __call__(self, picture: Picture, windows: Windows) -> Picture:
         """The result, for an output of uint8 pixels."""
         depth = self.output.depth(picture.pixels.shape[2])
-        pixels = np.empty((1, *self.size_after(picture.size), depth), np.uint8)
-        self.render_one(picture, seed, pixels.transpose(0, 3, 1, 2))
+        pixels = np.empty((1, *self.size_after(picture.size, windows), depth), np.uint8)
+        self.render_one(picture, windows, pixels.transpose(0, 3, 1, 2))
         return Picture.of(pixels[0], picture.original)
 
-    def size_after(self, size: Size) -> Size:
-        return self.fixed_size or resample.extent(self._rows, self._radius, *size, 1, np.uint64(0))[0]
+    def size_after(self, size: Size, windows: Windows) -> Size:
+        if not self.steps:
+            return size
+        last = windows[0, self._span.stop - 1]
+        return int(last[HEIGHT]), int(last[WIDTH])
 
-    def needed(self, size: Size, reduction: int, seed: int) -> Box:
-        return resample.extent(self._rows, self._radius, *size, reduction, np.uint64(seed))[1]
+    def needed(self, size: Size, reduction: int, windows: Windows) -> Box:
+        return resample.extent(windows[0, self._span], self._radius, *size, reduction)
 
     def reduction(self, size: Size) -> int:
         """How much smaller an image may be decoded. The random crop has no say, so the cache can keep the result."""
@@ -134,33 +156,22 @@ class Pass:
         return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
 
     def _shrinkage(self, size: Size, quantile: float) -> float:
-        """By how much the resize shrinks a crop whose area is `quantile` of the way from the least to the most."""
+        """By how much the resize shrinks a crop whose area lies `quantile` of the way from the least to the most."""
         height, width = float(size[0]), float(size[1])
         for step in self.steps:
             a, b, *ratios = (*step.arguments, 0.0)
-            if step.op is Op.RANDOM_AREA:
+            if step.move is Move.RANDOM_AREA:
                 area = height * width * (a + quantile * (b - a))
                 height, width = min(height, math.sqrt(area / ratios[1])), min(width, math.sqrt(area * ratios[0]))
-            elif step.op is Op.RANDOM_CROP:
+            elif step.move is Move.RANDOM_CROP:
                 height, width = a, b
             elif step.resizes:
-                return min(height / a, width / (a if step.op is Op.RESIZE_SHORTER else b))
+                return min(height / a, width / (a if step.move is Move.RESIZE_SHORTER else b))
         return 1.0
 
     @cached_property
-    def fixed_size(self) -> Size | None:
-        """The size of every result, if it is the same for all images."""
-        last = next((step for step in reversed(self.steps) if step.op not in _FLIPS), None)
-        if last and last.op in (Op.RESIZE, Op.CENTER_CROP, Op.RANDOM_CROP):
-            return int(last.arguments[0]), int(last.arguments[1])
-        return None
-
-    @cached_property
-    def _rows(self) -> Steps:
-        rows = np.zeros((len(self.steps), STEP_WIDTH))
-        for row, step in zip(rows, self.steps, strict=True):
-            row[: 2 + len(step.arguments)] = step.op, step.number, *step.arguments
-        return rows
+    def _span(self) -> slice:
+        return slice(self.first, self.first + len(self.steps))
 
     @cached_property
     def _radius(self) -> int:
@@ -173,3 +184,15 @@ class Pass:
         colours[resample.MIX] = PLACE_VALUES if self.output.form is Form.IDS else _LUMA if self.output.grey else 0
         colours[resample.SCALE], colours[resample.SHIFT] = self.output.scale, self.output.shift
         return colours
+
+
+def fixed_size(steps: Sequence[Step]) -> Size | None:
+    """The size of every result, if it is the same for all images."""
+    for index, step in reversed(list(enumerate(steps))):
+        if step.move in (Move.RESIZE, Move.CENTER_CROP, Move.RANDOM_CROP):
+            size = int(step.arguments[0]), int(step.arguments[1])
+            if all(later.move in _FLIPS for later in steps[index + 1 :]):
+                return size
+            last = draw(step_table(steps[index + 1 :]), np.array([size], np.int64), np.zeros(1, np.uint64))[0, -1]
+            return int(last[HEIGHT]), int(last[WIDTH])
+    return None

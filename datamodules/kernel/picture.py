@@ -13,6 +13,7 @@ Size = tuple[int, int]  # height, width
 Box = tuple[int, int, int, int]  # top, left, bottom, right
 
 LAYOUT_WIDTH = 11
+PLACE_VALUES = (1, 256, 65536)  # of the three bytes in which a mask's class id travels
 
 
 class Picture(NamedTuple):

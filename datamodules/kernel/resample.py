@@ -10,8 +10,8 @@ from numba import njit
 
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Weights, taps
-from datamodules.kernel.geometry import FILL, Indices, Steps, plan
-from datamodules.kernel.picture import Box, Size
+from datamodules.kernel.geometry import FILL, Indices, Windows, plan
+from datamodules.kernel.picture import Box
 from datamodules.kernel.simd import (
     LANES,
     PIXELS,
@@ -26,7 +26,7 @@ from datamodules.kernel.simd import (
     store_planes,
     whole_levels,
 )
-from datamodules.system.hashing import Hashes
+from datamodules.system.jit import jit
 
 Floats = npt.NDArray[np.float32]
 
@@ -36,19 +36,18 @@ OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LE
 PAD_WITH, MIX, SCALE, SHIFT = range(4)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@jit(nogil=True, error_model="numpy")
 def render(
-    steps: Steps,
+    windows: Windows,
     radius: int,
     colours: Floats,
     memory: Bytes,
     layouts: Indices,
-    seeds: Hashes,
     slots: Indices,
     out: npt.NDArray[np.generic],
     interleaved: bool,
 ) -> None:
-    """Render picture `i` with `seeds[i]` into `out[slots[i]]`; `out` is N×H×W×C if interleaved, else N×C×H×W."""
+    """Render picture `i` with `windows[i]` into `out[slots[i]]`; `out` is N×H×W×C if interleaved, else N×C×H×W."""
     height, width = (out.shape[1], out.shape[2]) if interleaved else (out.shape[2], out.shape[3])
     depth = out.shape[3] if interleaved else out.shape[1]
     stride = -(-width // PIXELS) * PIXELS
@@ -57,7 +56,7 @@ def render(
     mixed = colours[MIX, 0] != 0
     for index in range(len(layouts)):
         layout = layouts[index]
-        rows, columns = plan(steps, layout[HEIGHT], layout[WIDTH], seeds[index])
+        rows, columns = plan(windows[index], layout[HEIGHT], layout[WIDTH])
         if len(rows.picks) != height or len(columns.picks) != width or not 0 <= slots[index] < len(out):
             raise ValueError("the picture does not fit its place in the batch")
         channels = layout[CHANNELS]
@@ -103,16 +102,16 @@ def render(
                     _store(planes, channel * apart, colours, channel, flat, at + (channel * height + y) * width, width)
 
 
-@njit(cache=True)  # too brief to be worth passing the GIL around
-def extent(steps: Steps, radius: int, height: int, width: int, reduction: int, seed: np.uint64) -> tuple[Size, Box]:
-    """The size of the result, and the stored pixels that it takes to make it."""
-    rows, columns = plan(steps, height, width, seed)
+@jit()  # too brief to be worth passing the GIL around
+def extent(windows: Windows, radius: int, height: int, width: int, reduction: int) -> Box:
+    """The stored pixels that it takes to make one result."""
+    rows, columns = plan(windows, height, width)
     top, bottom = _reach(*taps(rows, radius, reduction))
     left, right = _reach(*taps(columns, radius, reduction))
-    return (len(rows.picks), len(columns.picks)), (top, left, bottom, right)
+    return top, left, bottom, right
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
     low = high = first[0]
     for value in first:
@@ -120,7 +119,7 @@ def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
     return low, high + weights.shape[1]
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: int) -> tuple[Indices, Floats]:
     """Each output pixel's start in the line, and its weights laid out as `_blend_columns` loads them."""
     count = weights.shape[1]
@@ -150,7 +149,7 @@ def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int,
         _blend_tail(memory, start, pitch, weights, y, line, x, span)
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _blend_tail(
     memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, x: int, span: int
 ) -> None:
@@ -185,7 +184,7 @@ def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _middle_run(lefts: Indices) -> tuple[int, int, int]:
     """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
     start = end = len(lefts) // 2

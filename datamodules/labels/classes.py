@@ -46,6 +46,7 @@ def class_map(names: Mapping[str, set[str]], classes: Sequence[str] | None) -> t
 
 def renumber(table: Table, classes: Sequence[str]) -> Table:
     """The table under another order of class names, which must have all that its rows use."""
+    table = replace(table, parts={prefix: renumber(part, classes) for prefix, part in table.parts.items()})
     column = table.columns.get(LABEL)
     if not isinstance(column, Numbers | MultiHot) or table.classes is None or list(table.classes) == list(classes):
         return replace(table, classes=classes)

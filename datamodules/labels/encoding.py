@@ -1,5 +1,6 @@
 """Encoding the label columns of all splits alike."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,9 @@ def encode(
     tables: Mapping[str, Table], classes: Sequence[str] | None, label_type: LabelType | None, skipped: Skipped
 ) -> dict[str, Table]:
     """The tables with one class map for all, in each table's `classes`."""
+    if label_type in ("regression", "multilabel"):
+        tables = {split: _retyped(table, label_type) for split, table in tables.items()}
+        classes = None if label_type == "regression" else classes  # it may have picked class folders
     own = max((table.classes for table in tables.values() if table.classes is not None), key=len, default=None)
     if own and classes and list(own) == numbers_below(len(own)) and not set(own) & set(classes):
         # The source has only numbers, and the user names them.
@@ -41,6 +45,21 @@ def encode(
         encoded |= {split: encoded[split].with_column(LABEL, column) for split, column in made.items()}
     encoded = {split: replace(table, classes=own or classes) for split, table in encoded.items()}
     return {split: renumber(table, classes) if classes else table for split, table in encoded.items()}
+
+
+def _retyped(table: Table, label_type: LabelType) -> Table:
+    """Where the source has classes, their names are what the labels say, as those of folders named by age do."""
+    column, names = table.columns.get(LABEL), table.classes
+    if names is None:
+        return table
+    if table.items is not None and table.items.whole:
+        raise OptionError(f"label_type={label_type!r} cannot change a dataset's own labels. Use target_transform.")
+    reads_names = label_type == "regression" or any(re.search("[,;|]", name) for name in names)
+    if not isinstance(column, Numbers) or table.class_indices is None:
+        return replace(table, classes=None) if column is None and reads_names else table
+    if reads_names:
+        return replace(table.with_column(LABEL, Values(pa.array(names).take(column.array))), classes=None)
+    return table.with_column(LABEL, MultiHot(np.arange(len(column) + 1), column.array, len(names)))
 
 
 def _labelled_rows(table: Table, split: str, column: RawLabels, skipped: Skipped) -> Table:

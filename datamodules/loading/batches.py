@@ -1,8 +1,8 @@
 """Making one batch: load its samples, deal with the bad ones, collate."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,28 +10,18 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from datamodules.collate import Collate
-from datamodules.errors import OptionError, summarize
-from datamodules.loading.samples import Request, Samples
-from datamodules.loading.shaping import Columns
+from datamodules.errors import summarize
+from datamodules.kernel.passes import Output
+from datamodules.loading.on_device import marked_unfinished
+from datamodules.loading.samples import Loaded, Samples, Task
 from datamodules.system.hashing import digest
-from datamodules.system.seeding import reseed
-from datamodules.table import Table
-from datamodules.table.columns import Rows
+from datamodules.system.seeding import MustNotDraw, reseed
 from datamodules.table.fields import ID
+from datamodules.table.samples import Columns
 from datamodules.table.skipped import MOST_IN_A_ROW, Failure
 from datamodules.workers.workspace import Workspace
 
-
-class Task(NamedTuple):
-    """A batch to make.
-
-    A bad training sample in slot `i` gives way to `replacements[i]`, then the next one. `table`, if there is
-    one, is the piece of a stream that the indices refer to.
-    """
-
-    request: Request
-    replacements: Rows | None = None
-    table: Table | None = None
+_REMEDY = "Give it as train_collate_fn, and what evaluation needs as eval_collate_fn."
 
 
 class Result(NamedTuple):
@@ -44,29 +34,33 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchMaker:
+    """A collate function that is `shared` with training must not be random. `unfinished` fields stop at bytes."""
+
     samples: Samples
     collate: Callable[[list[Any]], Any]
     skip: bool
+    shared: bool = False
+    unfinished: Mapping[str, Output] | None = None
 
     @cached_property
     def user_code(self) -> list[str]:
-        ours = type(self.collate).__module__ == Collate.__module__ and not getattr(self.collate, "random", True)
-        return [*self.samples.user_code, *([] if ours else ["collate_fn"])]
+        return [*self.samples.user_code, "collate_fn"] if self._runs_users_collate else self.samples.user_code
 
     def __call__(self, task: Task, workspace: Workspace) -> Result:
-        samples = self.samples if task.table is None else self.samples.over(task.table)
-        request = task.request
+        samples = self.samples if task.table is None else self.samples.with_table(task.table)
         failures: list[Failure] = []
         for attempt in range(MOST_IN_A_ROW):
-            good = self._good_samples(samples, request, task.replacements, workspace, failures)
-            if not len(good):
+            loaded = samples.load(task, workspace)
+            columns = (
+                self._without_bad(loaded, samples, task, workspace, failures) if loaded.failures else loaded.columns
+            )
+            if not len(columns):
                 return Result(None, 0, failures)
             try:
-                return Result(self._collated(good, int(request.seeds[0]), workspace), len(good), failures)
-            except OptionError:
-                raise
+                batch = self._collated(samples.with_tokens(columns), int(task.seeds[0]), workspace)
+                return Result(batch, len(columns), failures)
             except Exception as error:
-                ids = samples.table.take(ID, request.indices)
+                ids = samples.table.take(ID, task.indices)
                 failure = Failure.of(ids[0], f"collating {summarize(ids)}", error)
                 if not self.skip:
                     raise failure.error() from error
@@ -74,54 +68,59 @@ class BatchMaker:
             if task.replacements is None:
                 return Result(None, 0, failures)
             # Any of the samples may be to blame, so training takes a whole other batch.
-            count = len(request.indices)
-            others = task.replacements.take(np.arange(count) + attempt * count, mode="wrap")
-            request = request._replace(indices=others)
+            count = len(task.indices)
+            task = task._replace(indices=task.replacements.take(np.arange(count) + attempt * count, mode="wrap"))
         raise failures[-1].too_many()
 
-    def _good_samples(
-        self,
-        samples: Samples,
-        request: Request,
-        replacements: Rows | None,
-        workspace: Workspace,
-        failures: list[Failure],
-    ) -> Columns | list[Any]:
-        loaded, bad = samples.load(request, workspace)
-        if not bad:
-            return loaded
+    def _without_bad(
+        self, loaded: Loaded, samples: Samples, task: Task, workspace: Workspace, failures: list[Failure]
+    ) -> Columns:
         if not self.skip:
-            raise next(iter(bad.values())).error()
-        failures += bad.values()
-        kept = list(loaded)
-        if replacements is None:
-            return [sample for slot, sample in enumerate(kept) if slot not in bad]
-        slots = np.array(list(bad))
+            raise next(iter(loaded.failures.values())).error()
+        failures += loaded.failures.values()
+        if task.replacements is None:
+            return loaded.columns
+        good, slots, bad = [loaded.columns], [loaded.slots], np.array(list(loaded.failures))
         for attempt in range(MOST_IN_A_ROW - 1):
-            again = Request(replacements.take(slots + attempt, mode="wrap"), request.seeds[slots], request.bucket)
-            loaded, bad = samples.load(again, workspace)
-            failures += bad.values()
-            for slot, sample in zip(slots.tolist(), loaded, strict=True):
-                kept[slot] = sample
-            if not bad:
-                return kept
-            slots = slots[list(bad)]
-        if samples is not self.samples:
-            return []  # a stream has only this batch to draw from
+            again = Task(task.replacements.take(bad + attempt, mode="wrap"), task.seeds[bad], task.bucket)
+            loaded = samples.load(again, workspace)
+            failures += loaded.failures.values()
+            good.append(loaded.columns)
+            slots.append(bad[loaded.slots])
+            if not loaded.failures:
+                return Columns.joined(good, slots)
+            bad = bad[list(loaded.failures)]
+        if task.table is not None:
+            return Columns.of_samples([])  # a stream has only this batch to draw from
         raise failures[-1].too_many()
 
-    def _collated(self, samples: Columns | list[Any], seed: int, workspace: Workspace) -> Any:
-        present, collate = self.samples.shaping.present, self.collate
-        if "collate_fn" in self.user_code:
+    def _collated(self, columns: Columns, seed: int, workspace: Workspace) -> Any:
+        format, collate = self.samples.output.format, self.collate
+        if self._runs_users_collate:
             reseed(digest("collate", seed))
-        if isinstance(collate, Collate):
-            collate = collate.within(workspace)
-            batch = collate.fields(samples.fields) if isinstance(samples, Columns) else collate(samples)
-            batch = present(batch)
+        if not isinstance(collate, Collate):
+            batch = self._on_samples([format(sample) for sample in columns.samples])
+        elif self.shared and self._runs_users_collate:
+            batch = format(self._on_samples(columns.samples))
         else:
-            batch = collate([present(sample) for sample in samples])
-            batch = tuple(batch) if isinstance(batch, Generator) else batch
+            fields = collate.within(workspace).collated_fields(columns)
+            fields = marked_unfinished(fields, self.unfinished) if self.unfinished else fields
+            batch = format(columns.structure.build(fields))
         return apply_to_collection(batch, torch.Tensor, _channels_last) if workspace.channels_last else batch
+
+    @cached_property
+    def _runs_users_collate(self) -> bool:
+        return type(self.collate).__module__ != Collate.__module__ or getattr(self.collate, "random", True)
+
+    @cached_property
+    def _on_samples(self) -> Callable[[list[Any]], Any]:
+        collate = partial(_whole_batch, self.collate)
+        return MustNotDraw(collate, "collate_fn", _REMEDY, trials=2) if self.shared else collate
+
+
+def _whole_batch(collate: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    batch = collate(samples)
+    return tuple(batch) if isinstance(batch, Generator) else batch
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,21 +2,21 @@
 
 import itertools
 import os
+import uuid
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from datamodules.cache.pixels import PixelCache
+from datamodules.cache.pixels import CacheConfig, PixelCache, open_cache
 from datamodules.errors import DataError
-from datamodules.options import Options, cache_limit
-from datamodules.system.files import absolute
+from datamodules.loading.config import LoaderConfig
 from datamodules.system.limits import usable_cores
 from datamodules.table.skipped import Skipped
-from datamodules.training.fit_loop import within_a_hook
 from datamodules.workers.workspace import Pinned
 
 # The ranks of a launch open theirs in the same order, which tells one module's from another's.
@@ -25,13 +25,17 @@ _shared_caches: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 @dataclass(frozen=True)
 class Ranks:
-    """`connected` ranks can talk through `torch.distributed`."""
+    """Which share of the data is this process's. `connected` processes can talk through `torch.distributed`.
+
+    Under tensor parallelism, several processes have the same rank.
+    """
 
     rank: int = 0
     size: int = 1
     connected: bool = False
 
     def gather(self, value: Any) -> list[Any]:
+        """From every process."""
         if not self.connected:
             return [value]
         values: list[Any] = [None] * dist.get_world_size()
@@ -40,88 +44,116 @@ class Ranks:
         return values
 
 
-class Job:
-    def __init__(self, options: Options, trainer: Callable[[], Any]) -> None:
-        self.options, self._trainer = options, trainer
-        self.skipped = Skipped(allowed=options.on_error == "skip")
-        self._agreed_seed: int | None = None
-        self._cache: tuple[tuple[str, bool], PixelCache] | None = None
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+@dataclass
+class _Agreement:
+    """`name` is made up by rank 0, and is the same on all ranks for this data in this run."""
+
+    seed: int
+    name: str
+    claimed: set[str]
+
+
+class RunContext:
+    """Without a Trainer. It refers to neither the module nor its loaders, so the cache goes with the last of those."""
+
+    def __init__(self) -> None:
+        self.skipped = Skipped()
+        self.has_trained = False  # on the data as it was last read
+        self.loaders: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self._agreement: _Agreement | None = None
+        self._cache: tuple[tuple[CacheConfig, bool], PixelCache | None] | None = None
+
+    def notice(self, loader: object) -> None:
+        """A loader is about to be measured or iterated."""
 
     @property
-    def trainer(self) -> Any:
-        """The Trainer, while it is running."""
-        trainer = self._trainer()
-        return trainer if trainer is not None and trainer.state.status == "running" else None
+    def has_trainer(self) -> bool:
+        """Whether something relies on the length of a loader."""
+        return False
 
-    @property
-    def overfitting(self) -> bool:
-        return bool(self.trainer and self.trainer.overfit_batches)
+    def all_ranks_call(self, loader: object, measuring: bool) -> bool:
+        """Whether the other ranks are using their loader too, so that a collective cannot hang."""
+        return not measuring
 
-    @property
-    def ranks(self) -> Ranks:
-        grouped = dist.is_available() and dist.is_initialized()
-        if self.options.world_size is not None:
-            rank, size = self.options.rank or 0, self.options.world_size
-        elif self.trainer:
-            given = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
-            rank, size = given.get("rank", 0), given.get("num_replicas", 1)
-        else:
-            rank, size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        return Ranks(rank, size, grouped and size > 1)
+    def ranks(self, config: LoaderConfig) -> Ranks:
+        if config.world_size is not None:
+            return Ranks(config.rank or 0, config.world_size, in_process_group() and config.world_size > 1)
+        return self._own_ranks()
 
-    @property
-    def ranks_in_step(self) -> Ranks:
-        """Not connected within a user's hook, where one rank alone may be taking a look at a batch."""
-        return replace(self.ranks, connected=False) if within_a_hook() else self.ranks
+    def seed(self, config: LoaderConfig) -> int:
+        if self._agreement:
+            return self._agreement.seed
+        return int(os.environ.get("PL_GLOBAL_SEED", 0) if config.seed is None else config.seed)
 
-    @property
-    def seed(self) -> int:
-        if self._agreed_seed is not None:
-            return self._agreed_seed
-        return int(os.environ.get("PL_GLOBAL_SEED", 0) if self.options.seed is None else self.options.seed)
+    def agree(self, config: LoaderConfig, fingerprint: object) -> None:
+        """Take rank 0's seed, and make sure that all ranks have the same data. This is a collective, the first time."""
+        if self._agreement or not (ranks := self.ranks(config)).connected:
+            return
+        seeds, names, fingerprints = zip(*ranks.gather((self.seed(config), uuid.uuid4().hex, fingerprint)), strict=True)
+        if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+            raise DataError(
+                f"Rank {others[0]} has other data than rank 0: {fingerprints[others[0]]} against "
+                f"{fingerprints[0]}. Give every machine the same copy."
+            )
+        self._agreement = _Agreement(seeds[0], names[0], set())
 
-    def agree(self, fingerprint: object, again: bool = False) -> None:
-        """Take rank 0's seed, and make sure that all ranks have the same data."""
-        if self.ranks.connected and (again or self._agreed_seed is None):
-            self._agreed_seed = None
-            seeds, fingerprints = zip(*self.ranks.gather((self.seed, fingerprint)), strict=True)
-            if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
-                raise DataError(
-                    f"Rank {others[0]} has other data than rank 0: {fingerprints[others[0]]} against "
-                    f"{fingerprints[0]}. Give every machine the same copy."
-                )
-            self._agreed_seed = seeds[0]
+    def forget_agreement(self) -> None:
+        self._agreement = None
 
-    @property
-    def workers(self) -> int:
-        if self.options.num_workers != "auto":
-            return int(self.options.num_workers)
-        here = self.trainer.num_devices if self.trainer else min(self.ranks.size, torch.cuda.device_count() or 1 << 30)
-        return usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", here)))
+    def shared_name(self, split: str) -> str | None:
+        """For the first loader of a split since the ranks agreed, a name under which they may share what they find."""
+        if self._agreement is None or split in self._agreement.claimed:
+            return None
+        self._agreement.claimed.add(split)
+        return f"{self._agreement.name} {split}"
+
+    def workers(self, config: LoaderConfig) -> int:
+        if config.num_workers != "auto":
+            return int(config.num_workers)
+        return usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", self._processes_here(config))))
 
     @property
     def device(self) -> torch.device:
-        if self.trainer:
-            return torch.device(self.trainer.strategy.root_device)
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
-    @property
-    def pinned(self) -> Pinned | None:
+    def pinned(self, config: LoaderConfig) -> Pinned | None:
         # Starting CUDA for a look at a batch would keep a notebook from forking its ranks afterwards.
-        if self.options.pin_memory == "auto" and not self.trainer and not torch.cuda.is_initialized():
+        if config.pin_memory == "auto" and not self.has_trainer and not torch.cuda.is_initialized():
             return None
-        return Pinned(self.device) if self.options.pin_memory and self.device.type == "cuda" else None
+        return Pinned(self.device) if config.pin_memory and self.device.type == "cuda" else None
 
-    def cache(self, contents: str, images: int) -> PixelCache | None:
-        limit, shared = cache_limit(self.options.cache), self.ranks.size > 1
-        if limit == 0 or not images:
+    def cache(self, config: LoaderConfig) -> PixelCache | None:
+        if config.cache is None:
             return None
-        if self._cache is None or self._cache[0] != (contents, shared):
+        ranks = self.ranks(config)
+        shared = ranks.size > 1 or ranks.connected
+        if self._cache is None or self._cache[0] != (config.cache, shared):
+            self._cache = None  # or two would be in memory
             launch = str([os.environ.get(name, os.getpgrp()) for name in ("MASTER_ADDR", "MASTER_PORT")])
             job = f"{launch} {next(_shared_caches[launch])}" if shared else None
-            folder = None if self.options.cache_dir is None else absolute(self.options.cache_dir)
-            self._cache = (contents, shared), PixelCache(limit, folder, contents, images, job)
+            self._cache = (config.cache, shared), open_cache(config.cache, job)
         return self._cache[1]
 
+    def close_loaders(self) -> None:
+        for loader in list(self.loaders):
+            loader.close()
+
+    def _own_ranks(self) -> Ranks:
+        return Ranks(dist.get_rank(), dist.get_world_size(), True) if in_process_group() else Ranks()
+
+    def _processes_here(self, config: LoaderConfig) -> int:
+        return min(self.ranks(config).size, torch.cuda.device_count() or 1 << 30)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None}
+        return {**self.__dict__, "_cache": None, "loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, loaders=weakref.WeakSet())

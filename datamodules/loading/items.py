@@ -1,119 +1,135 @@
-"""Samples that the user's own code makes: the items of a torch dataset, or what a `loader=` returns."""
+"""The column that the user's own code makes: the items of a torch dataset, or what a `loader=` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
+from torchvision import tv_tensors
 from torchvision.transforms import v2
-from torchvision.tv_tensors import TVTensor
 
 from datamodules.errors import OptionError
-from datamodules.kernel.passes import Form
-from datamodules.loading.images import Problems
-from datamodules.loading.samples import Request, Samples
+from datamodules.kernel.picture import Size
+from datamodules.sources.coordinates import coordinates_in, may_be_place
 from datamodules.sources.naming import conventional
-from datamodules.system.seeding import random_states_kept, reseed
+from datamodules.system.seeding import random_states_kept
 from datamodules.table import Items, Table
-from datamodules.table.fields import FIELDS, IMAGE, LABEL
-from datamodules.transforms.pairs import changes_only_colour
-from datamodules.transforms.pipeline import Pipeline
-from datamodules.transforms.recognise import flatten
-from datamodules.workers.workspace import Workspace
+from datamodules.table.fields import IMAGE, LABEL, Kind
+from datamodules.table.samples import as_fields
+from datamodules.transforms.program import Program, left_behind
+from datamodules.transforms.registry import leaves
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ItemSamples(Samples):
-    """`relabel` gives our index for each of the items' own class indices, where the two differ."""
+@dataclass(frozen=True)
+class ItemReader:
+    """`default_geometry` is set where the crops and flips are our choice, and `collate_moves` where collation crops."""
 
-    transform: Any
-    relabel: Sequence[int] | None = None
-
-    @property
-    def user_code(self) -> list[str]:
-        return [self._items[1].title, *super().user_code]
+    table: Table
+    default_geometry: bool = False
+    collate_moves: bool = False
 
     @cached_property
-    def pipelines(self) -> tuple[Pipeline, ...]:
-        """For PIL images, and for anything else."""
-        forms = () if self.transform is None else (Form.PIL, Form.BYTES)
-        return tuple(Pipeline.of(self.transform, (), takes=form) for form in forms)
+    def column(self) -> Items:
+        assert self.table.items is not None
+        return self.table.items
 
-    def warm_up(self) -> None:
-        for pipeline in self.pipelines:
-            pipeline.recipes[IMAGE].warm_up()
-
-    @property
-    def _items(self) -> tuple[str, Items]:
-        return next((name, column) for name, column in self.table.columns.items() if isinstance(column, Items))
-
-    def _load(self, request: Request, workspace: Workspace) -> tuple[list[Any], Problems]:
-        name, items = self._items
-        samples: list[Any] = [None] * len(request.indices)
-        problems: Problems = {}
-        rows = self.table.rows_at(request.indices).tolist()
-        for slot, (row, seed) in enumerate(zip(rows, request.seeds.tolist(), strict=True)):
-            try:
-                reseed(seed)
-                samples[slot] = self._transformed(self._relabelled(items.source[row]), seed)
-            except OptionError:
-                raise
-            except Exception as error:
-                problems[slot] = items.name(row), error
-        if name == FIELDS:
-            known = self._fields(request, {}, without=(FIELDS,))
-            samples = [{**values, **(item or {})} for values, item in zip(known, samples, strict=True)]
-        return samples, problems
-
-    def _relabelled(self, item: Any) -> Any:
-        key = None if self.relabel is None else _key_of(item, LABEL)
-        return item if key is None or self.relabel is None else _with(item, key, self.relabel[item[key]])
-
-    def _transformed(self, item: Any, seed: int) -> Any:
-        """With the transform applied to a dict's image, a tuple's first member, or else the item itself."""
-        if self.transform is None:
+    def read(self, row: int) -> Any:
+        """The item, with its label under the table's class map."""
+        item = self.column.source[row]
+        if self._class_indices is None or (name := field_named(item, LABEL)) is None:
             return item
-        if not isinstance(item, Mapping | tuple | list):
-            return self._image(item, seed)
-        if (key := _key_of(item, IMAGE)) is None:
+        return with_field(item, name, self._class_indices[as_fields(item)[name]])
+
+    def transformed(self, item: Any, program: Program, seed: int) -> Any:
+        """With the program applied to a dict's image, a tuple's first member, or else the item itself."""
+        if not program.transforms and not self.collate_moves:
+            return item
+        if (name := field_named(item, IMAGE)) is None:
+            if not program.transforms:
+                return item
             raise OptionError(f"The transform finds no image among {list(item)}. Use sample_transform.")
-        others = [item[each] for each in (item if isinstance(item, Mapping) else range(len(item))) if each != key]
-        steps = list(flatten(self.transform))
-        if any(_is_partner(each, item[key]) for each in others) and not all(map(changes_only_colour, steps)):
-            typed = all(isinstance(each, TVTensor) for each in others if _is_partner(each, item[key]))
-            if not typed or not all(isinstance(step, v2.Transform) for step in steps):
-                raise OptionError(
-                    "The transform would move the image but not its mask, boxes or second image. Use sample_transform, "
-                    "or give those as torchvision's tv_tensors, with v2 transforms."
-                )
-            return v2.Compose(steps)(item)
-        return _with(item, key, self._image(item[key], seed))
+        fields = as_fields(item)
+        image = fields[name]
+        others = {key: value for key, value in fields.items() if key != name and key not in self._values}
+        if program.moves or self.collate_moves:
+            self._check_coordinates(others)
+        partners = [each for value in others.values() for each in _partners_in(value, image)] if program.moves else []
+        if not partners:
+            return with_field(item, name, program(image, seed))
+        if not all(isinstance(each, tv_tensors.TVTensor) for each in partners) or not all(
+            isinstance(step, v2.Transform) for step in leaves(program.transforms)
+        ):
+            raise OptionError(
+                "The transform would move the image but not its mask, boxes or second image. Use sample_transform, "
+                "or give those as torchvision's tv_tensors, with v2 transforms."
+            )
+        # Among several plain tensors, torchvision would take the first for the image.
+        marked = with_field(item, name, tv_tensors.Image(image) if type(image) is torch.Tensor else image)
+        return v2.Compose(list(program.transforms))(marked)
 
-    def _image(self, image: Any, seed: int) -> Any:
-        pipeline = self.pipelines[0 if isinstance(image, Image.Image) else 1]
-        return pipeline.go_on({IMAGE: pipeline.recipes[IMAGE].head(image, seed)}, seed)[IMAGE]
+    def image_size(self, row: int) -> Size:
+        item = self.read(row)
+        image = as_fields(item)[field_named(item, IMAGE)]
+        height, width = image.shape[:2] if isinstance(image, np.ndarray) else v2.functional.get_size(image)
+        return height, width
+
+    def _check_coordinates(self, fields: Mapping[Any, Any]) -> None:
+        found = coordinates_in(fields)
+        if self.default_geometry:
+            found |= {
+                name: Kind.POINTS
+                for name, value in fields.items()
+                if conventional(str(name)) == LABEL and may_be_place(value)
+            }
+        if self.collate_moves:
+            typed = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+            found |= {
+                name: Kind.BOXES
+                for name, value in fields.items()
+                if any(isinstance(each, typed) for each in _partners_in(value, None))
+            }
+        if found:
+            raise left_behind(found)
+
+    @cached_property
+    def _values(self) -> set[str]:
+        """The fields that the user has said need not move."""
+        return {name for name, kind in self.table.kinds.items() if kind is Kind.VALUE}
+
+    @cached_property
+    def _class_indices(self) -> list[int] | None:
+        """Our index for each of the items' own, where the two differ."""
+        own, ours = self.column.classes, self.table.classes
+        if own is None or ours is None or list(ours[: len(own)]) == list(own):
+            return None
+        index = {name: number for number, name in enumerate(ours)}
+        return [index.get(name, -1) for name in own]
 
 
-def _key_of(item: Any, field: str) -> Any:
+def field_named(item: Any, field: str) -> Any:
+    """The key under which `as_fields(item)` has the image or the label."""
+    return next((key for key in as_fields(item) if isinstance(key, str) and conventional(key) == field), None)
+
+
+def with_field(item: Any, name: Any, value: Any) -> Any:
+    """The item in its own structure, with another value for one of its fields."""
+    fields = {**as_fields(item), name: value}
     if isinstance(item, Mapping):
-        return next((key for key in item if isinstance(key, str) and conventional(key) == field), None)
-    place = (IMAGE, LABEL).index(field)
-    return place if isinstance(item, tuple | list) and place < len(item) else None
+        return fields
+    if not isinstance(item, tuple | list):
+        return value
+    return type(item)(*fields.values()) if hasattr(item, "_make") else type(item)(fields.values())
 
 
-def _with(item: Any, key: Any, value: Any) -> Any:
-    if isinstance(item, Mapping):
-        return {**item, key: value}
-    members = [*item[:key], value, *item[key + 1 :]]
-    return item._make(members) if hasattr(item, "_make") else type(item)(members)
-
-
-def _is_partner(value: Any, image: Any) -> bool:
-    """Whether a value lies on the image's own pixels."""
-    if isinstance(value, Mapping):
-        return any(_is_partner(each, image) for each in value.values())
-    return isinstance(value, TVTensor) or bool(_planes(value) & _planes(image))
+def _partners_in(value: Any, image: Any) -> list[Any]:
+    """What lies on the image's own pixels, at any depth."""
+    if isinstance(value, Mapping | list | tuple):
+        members = value.values() if isinstance(value, Mapping) else value
+        return [each for member in members for each in _partners_in(member, image)]
+    return [value] if isinstance(value, tv_tensors.TVTensor) or _planes(value) & _planes(image) else []
 
 
 def _planes(value: Any) -> set[tuple[int, ...]]:
@@ -122,8 +138,7 @@ def _planes(value: Any) -> set[tuple[int, ...]]:
     return {shape[-2:], shape[:2]} if len(shape) in (2, 3) else set()
 
 
-def gives_pil_images(table: Table) -> bool:
-    """Whether the usual recipes suit what the user's code makes of the table's first row."""
-    column = table.columns.get(FIELDS)
+def gives_pil_images(items: Items) -> bool:
+    """Whether the default recipes suit what the user's code makes of the first row."""
     with random_states_kept():
-        return isinstance(column, Items) and isinstance(column.source[0].get(IMAGE), Image.Image)
+        return isinstance(as_fields(items.source[0]).get(IMAGE), Image.Image)

@@ -1,45 +1,41 @@
 """The loader: a plain iterable, which Lightning neither shards nor rebuilds."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.cache.pixels import PixelCache
-from datamodules.errors import ResumeError, summarize
-from datamodules.loading.batches import BatchMaker, Result, Task
-from datamodules.loading.context import Ranks
-from datamodules.loading.plans import Pass, Plan, Step, TablePlan
-from datamodules.loading.samples import Samples
-from datamodules.table.fields import ID, LABEL
+from datamodules.collate import BytesList
+from datamodules.errors import DataError, summarize
+from datamodules.loading.batches import BatchMaker, Result
+from datamodules.loading.context import Ranks, RunContext
+from datamodules.loading.on_device import finished
+from datamodules.loading.plans import EpochKey, Plan, Planned, TablePlan
+from datamodules.loading.samples import Samples, Task
+from datamodules.table.fields import ID
 from datamodules.table.skipped import MOST_IN_A_ROW
-from datamodules.training.checkpoint import state_in_checkpoint
-from datamodules.training.fit_loop import evaluated_checkpoint
 from datamodules.workers.runner import Runner, WorkerConfig
 
 log = logging.getLogger(__name__)
 
 
+class _Started(NamedTuple):
+    ranks: Ranks
+    samples: Samples  # with the cache
+    runner: Runner
+
+
 class Loader:
-    """Goes through a split once for each `iter`, giving this rank's batches.
+    """Goes through a split once for each `iter`, giving this rank's batches."""
 
-    `finish` has the last word on each batch, in the consumer's thread.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        plan: Plan,
-        maker: BatchMaker,
-        cache: Callable[[], PixelCache | None],
-        finish: Callable[[Any], Any] | None = None,
-    ) -> None:
-        self._name, self._plan, self._maker, self._cache, self._finish = name, plan, maker, cache, finish
-        self._runner: tuple[Ranks, Samples, Runner] | None = None
+    def __init__(self, name: str, plan: Plan, maker: BatchMaker, context: RunContext) -> None:
+        self.name, self.config, self.announces = name, plan.config, True
+        self._plan, self._maker, self._context = plan, maker, context
+        self._running: _Started | None = None
         self._probed = False
-        self.announces = True
+        context.loaders.add(self)
 
     @property
     def dataset(self) -> Samples:
@@ -47,137 +43,141 @@ class Loader:
 
     @property
     def batch_size(self) -> int:
-        return self._plan.batch_size
+        return self.config.batch_size
 
     @property
     def path(self) -> str:
         """Which path runs, and why."""
-        workers, user_code = self._plan.job.workers, ", ".join(dict.fromkeys(self._maker.user_code))
+        workers, user_code = self._context.workers(self.config), ", ".join(dict.fromkeys(self._maker.user_code))
         if not user_code:
             return f"fused, on {workers} threads" if workers else "fused, in the caller"
         place = f"in {workers} worker processes" if workers else "in the caller"
         return f"{place}, to run {user_code}"
 
     def __len__(self) -> int:
-        # Without a Trainer, one rank alone may be asking.
-        steps = self._plan.count(self._pass(in_step=self._plan.job.trainer is not None))
+        self._context.notice(self)
+        steps = self._plan.count(self._key(measuring=True))
         if steps is None:
             raise TypeError("This stream has no length.")
         return steps
 
     def __iter__(self) -> Iterator[Any]:
-        self._check_classes()
-        for _, batch in self._batches(self._pass(), 0):
-            yield batch
+        """Lightning calls this and drops the result, so the work starts with the first batch."""
+        self._context.notice(self)
+        return self._iterate()
 
     def sizes(self) -> Iterator[int]:
         """Make a pass's batches, and give only how many samples each has."""
-        steps = self._plan.steps(self._started()[0], self._pass(), 0)
-        return (result.size for _, result in self._results(steps))
+        tasks = self._plan.tasks(self.start().samples, self._key(), 0)
+        return (result.size for _, result in self._results(tasks))
+
+    def start(self) -> _Started:
+        """Open the cache and compile. A loader may be made before its ranks are known."""
+        context, config = self._context, self.config
+        running = self._running
+        if running is None or running.ranks != context.ranks(config):
+            samples = self._maker.samples.with_cache(context.cache(config), context.shared_name(self.name))
+            for part in samples.parts.values():
+                part.warm_up()
+            maker = replace(self._maker, samples=samples)
+            workers = WorkerConfig(
+                context.workers(config),
+                bool(maker.user_code),
+                config.prefetch_factor,
+                config.batch_size,
+                config.timeout,
+                config.channels_last,
+                context.pinned(config),
+            )
+            running = self._running = _Started(context.ranks(config), samples, Runner(maker, workers))
+            log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self.name, self.path)
+        return running
 
     def close(self) -> None:
-        """End the workers. They start again if there is another pass."""
-        if self._runner:
-            self._runner[2].close()
+        """End the workers. Another pass starts them again, and takes a new look at each file."""
+        running, self._running = self._running, None
+        if running:
+            running.runner.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_runner": None}
+        return {**self.__dict__, "_running": None}
 
-    def _pass(self, in_step: bool = True) -> Pass:
-        which = Pass(self._plan.job.seed)
-        may_empty_a_batch = self._maker.skip and not self._plan.training and self._plan.job.ranks.size > 1
-        if in_step and may_empty_a_batch and not self._probed and isinstance(self._plan, TablePlan):
-            self._leave_no_batch_empty(self._plan, which)
+    def _iterate(self) -> Iterator[Any]:
+        for _, batch in self._batches(self._key(), 0):
+            yield batch
+
+    def _ranks(self, measuring: bool = False) -> Ranks:
+        """Not connected where one rank alone may be taking a look."""
+        ranks = self._context.ranks(self.config)
+        in_step = ranks.connected and self._context.all_ranks_call(self, measuring)
+        return replace(ranks, connected=in_step)
+
+    def _key(self, measuring: bool = False) -> EpochKey:
+        key = EpochKey(self._ranks(measuring), self._context.seed(self.config))
+        may_empty_a_batch = self.config.skip and not self.config.training and key.ranks.size > 1
+        is_needed = may_empty_a_batch and not self._probed and (not measuring or self._context.has_trainer)
+        if is_needed and isinstance(self._plan, TablePlan):
+            self._leave_no_batch_empty(self._plan, key)
             self._probed = True
-        return which
+        return key
 
-    def _check_classes(self) -> None:
-        """A module takes a checkpoint's class map, but a loader that is given to the Trainer in its place cannot."""
-        ours = self.dataset.classes
-        if (
-            ours
-            and LABEL in self.dataset.table.columns
-            and not self._plan.job.trainer
-            and (path := evaluated_checkpoint())
-        ):
-            trained = state_in_checkpoint(path).get("classes")
-            if trained and trained[: len(ours)] != ours:
-                raise ResumeError(
-                    f"The checkpoint was trained on the classes {summarize(trained)}, but this loader has "
-                    f"{summarize(ours)}. Give the Trainer the module instead of its loader."
-                )
-
-    def _started(self) -> tuple[Samples, Runner]:
-        """The dataset with its cache, and the workers. A loader may be made before its ranks are known."""
-        job, options = self._plan.job, self._plan.job.options
-        if self._runner is None or self._runner[0] != job.ranks:
-            maker = replace(self._maker, samples=self._maker.samples.using(self._cache()))
-            maker.samples.warm_up()
-            config = WorkerConfig(
-                job.workers,
-                bool(maker.user_code),
-                options.prefetch_factor,
-                self.batch_size,
-                options.timeout,
-                options.channels_last,
-                job.pinned,
-            )
-            self._runner = job.ranks, maker.samples, Runner(maker, config)
-            log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self._name, self.path)
-        return self._runner[1:]
-
-    def _results(self, steps: Iterator[Step]) -> Iterator[tuple[Step, Result]]:
-        for step, result in self._started()[1].map(steps, _task_of, self._describe):
+    def _results(self, tasks: Iterator[Planned]) -> Iterator[tuple[Planned, Result]]:
+        for planned, result in self.start().runner.map(tasks, _with_fetched, self._describe):
             for failure in result.failures:
-                self._plan.job.skipped.add(failure)
-            yield step, result
+                self._context.skipped.add(failure)
+            yield planned, result
 
-    def _describe(self, step: Step) -> str:
-        return summarize((step.task.table or self.dataset.table).take(ID, step.task.request.indices))
+    def _describe(self, planned: Planned) -> str:
+        return summarize((planned.task.table or self.dataset.table).take(ID, planned.task.indices))
 
-    def _batches(self, which: Pass, position: int) -> Iterator[tuple[Step, Any]]:
-        keep_in_step = self._plan.job.ranks.size > 1
-        in_a_row, latest = 0, None
-        owed: list[Step] = []
-        for step, result in self._results(self._plan.steps(self._started()[0], which, position)):
-            in_a_row = 0 if result.size else in_a_row + len({failure.id for failure in result.failures})
-            if in_a_row >= MOST_IN_A_ROW:
-                raise result.failures[-1].too_many()
+    def _batches(self, key: EpochKey, position: int) -> Iterator[tuple[Planned, Any]]:
+        keep_in_step = key.ranks.size > 1
+        in_a_row, latest, any_good, last_failure = 0, None, False, None
+        owed: list[Planned] = []
+        for planned, result in self._results(self._plan.tasks(self.start().samples, key, position)):
             if result.size:
-                batch = self._finish(result.batch) if self._finish else result.batch
-                latest = batch if keep_in_step and self._maker.skip else None
-            elif keep_in_step:
-                owed.append(step)
+                batch = finished(result.batch, self._context.device) if self._maker.unfinished else result.batch
+                in_a_row, any_good, latest = 0, True, batch if keep_in_step and self.config.skip else None
+            else:
+                in_a_row, last_failure = in_a_row + len({each.id for each in result.failures}), result.failures[-1]
+                if in_a_row >= MOST_IN_A_ROW:
+                    raise last_failure.too_many()
+                if keep_in_step:
+                    owed.append(planned)
             # Other ranks are taking these steps, and would wait for ever: training repeats a batch, and
             # evaluation gives one of no rows.
             while owed and latest is not None:
-                yield owed.pop(0), latest if self._plan.training else _without_rows(latest)
+                yield owed.pop(0), latest if self.config.training else _without_rows(latest)
             if result.size:
-                yield step, batch
-        if owed:
-            raise result.failures[-1].error()
+                yield planned, batch
+        if last_failure and not any_good:
+            raise DataError(f"Every sample of {self.name} has failed, the last being {last_failure.message}.")
 
-    def _leave_no_batch_empty(self, plan: TablePlan, which: Pass) -> None:
+    def _leave_no_batch_empty(self, plan: TablePlan, key: EpochKey) -> None:
         """Take out bad samples until every rank's every batch starts with a good one. An empty one spoils means."""
-        ranks = plan.job.ranks_in_step
+        ranks = key.ranks
         good: set[int] = set()
         while True:
             trials = (
-                Step(Task(request))
+                Planned(task)
                 for rank in ([ranks.rank] if ranks.connected else range(ranks.size))
-                for request in plan.first_samples(which, rank)
-                if request.indices[0] not in good
+                for task in plan.first_samples(key, rank)
+                if task.indices[0] not in good
             )
-            outcomes = {int(step.task.request.indices[0]): result.size for step, result in self._results(trials)}
+            outcomes = {int(planned.task.indices[0]): result.size for planned, result in self._results(trials)}
             outcomes = {index: size for each in ranks.gather(outcomes) for index, size in each.items()}
             good |= {index for index, size in outcomes.items() if size}
             if all(outcomes.values()):
                 return
-            plan.leave_out(which, np.array([index for index, size in outcomes.items() if not size]))
+            if not good and len(outcomes) == len(plan.epoch(key).indices):
+                raise DataError(
+                    f"Every sample of {self.name} has failed: {summarize(self._context.skipped.values(), 1)}."
+                )
+            plan.leave_out(key, np.array([index for index, size in outcomes.items() if not size]))
 
 
-def _task_of(step: Step) -> Task:
-    return step.task._replace(request=step.task.request._replace(fetched=step.fetch())) if step.fetch else step.task
+def _with_fetched(planned: Planned) -> Task:
+    return planned.task._replace(fetched=planned.fetch()) if planned.fetch else planned.task
 
 
 def _without_rows(batch: Any) -> Any:
@@ -185,4 +185,4 @@ def _without_rows(batch: Any) -> Any:
         return {key: _without_rows(value) for key, value in batch.items()}
     if isinstance(batch, tuple):
         return tuple(_without_rows(value) for value in batch)
-    return batch[:0] if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else batch
+    return batch[:0] if isinstance(batch, list | BytesList) or getattr(batch, "ndim", 0) > 0 else batch

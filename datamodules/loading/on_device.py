@@ -1,51 +1,81 @@
-"""`normalize_on_device`: a quarter of the bytes to make, pin and copy."""
+"""`normalize_on_device`: a quarter of the bytes to make, pin and copy. The loader finishes, so no hook is needed."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from datamodules.errors import OptionError
-from datamodules.kernel.passes import Form
-from datamodules.loading.samples import Samples, TableSamples
-from datamodules.transforms.pipeline import Pipeline
+from datamodules.kernel.passes import Form, Output
+from datamodules.loading.items import field_named
+from datamodules.loading.parts import Part
+from datamodules.loading.samples import Samples
+from datamodules.table.fields import IMAGE
+from datamodules.transforms.program import Program
 
 
-class OnDevice:
-    """Finishes batches of `samples`, which stop at bytes. The loader calls it, so it needs no Trainer hook."""
+class Unfinished(NamedTuple):
+    """Bytes in a batch, with what is left to do to them."""
 
-    def __init__(self, samples: Samples, device: Callable[[], torch.device], collated_by_user: bool) -> None:
-        if not isinstance(samples, TableSamples) or samples.user_code or collated_by_user:
-            raise OptionError("normalize_on_device needs a fully fused recipe, with no code of yours after it.")
-        recipes = {
-            field: recipe.head.output
-            for field, recipe in samples.pipelines[0].recipes.items()
-            if recipe.head.output.form is Form.FLOATS
-        }
-        pipelines = tuple(
-            Pipeline({field: each.in_bytes() if field in recipes else each for field, each in pipeline.recipes.items()})
-            for pipeline in samples.pipelines
-        )
-        self.samples = replace(samples, pipelines=pipelines)
-        self._outputs = samples.shaping.present({field: recipes.get(field) for field in samples.table.columns})
-        self._device = device
+    images: Any
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
 
-    def __call__(self, batch: Any) -> Any:
-        if isinstance(batch, dict):
-            return {key: self._finish(value, self._outputs.get(key)) for key, value in batch.items()}
-        if isinstance(batch, tuple):
-            return tuple(self._finish(value, output) for value, output in zip(batch, self._outputs, strict=True))
-        return self._finish(batch, self._outputs)
 
-    def _finish(self, images: Any, output: Any) -> Any:
-        if output is None:
-            return images
-        if isinstance(images, list):
-            return [self._finish(image, output) for image in images]
-        floats = images.to(self._device(), non_blocking=True).float()
-        return floats.mul_(_constant(output.scale, floats.device)).add_(_constant(output.shift, floats.device))
+def stopping_at_bytes(samples: Samples, collated_by_user: bool) -> tuple[Samples, dict[str, Output]]:
+    """The samples without their conversions to floats, and those conversions by field."""
+    fused = [_fused(part) for part in samples.parts.values()]
+    if collated_by_user or samples.steps.names or None in fused:
+        raise OptionError("normalize_on_device needs a fully fused recipe, with no code of yours after it.")
+    outputs: dict[str, Output] = {}
+    for program in filter(None, fused):
+        for name, kind in program.kinds.items():
+            own, first = program.output(kind), outputs.setdefault(name, program.output(kind))
+            if (own.form, own.scale, own.shift) != (first.form, first.scale, first.shift):
+                raise OptionError(f"normalize_on_device needs all the modules to normalise their {name} alike.")
+    parts = {
+        prefix: replace(part, programs=tuple(program.in_bytes() for program in part.programs))
+        for prefix, part in samples.parts.items()
+    }
+    return replace(samples, parts=parts), {name: each for name, each in outputs.items() if each.form is Form.FLOATS}
+
+
+def _fused(part: Part) -> Program | None:
+    """Items may be PIL images or tensors, and a transform suits at least one of the two."""
+    program = part.programs[0]
+    candidates = [program, program.for_tensors] if part.items else [program]
+    return None if part.steps.names else next((each for each in candidates if not each.user_code), None)
+
+
+def marked_unfinished(fields: dict[Any, Any], outputs: Mapping[str, Output]) -> dict[Any, Any]:
+    keys = {name: field_named(fields, IMAGE) if name == IMAGE and name not in fields else name for name in outputs}
+    return fields | {
+        key: Unfinished(fields[key], outputs[name].scale, outputs[name].shift)
+        for name, key in keys.items()
+        if key in fields
+    }
+
+
+def finished(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Unfinished):
+        return _as_floats(batch.images, batch, device)
+    if isinstance(batch, dict):
+        return {key: finished(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        members = [finished(value, device) for value in batch]
+        return type(batch)(*members) if hasattr(batch, "_make") else tuple(members)
+    return batch
+
+
+def _as_floats(images: Any, left: Unfinished, device: torch.device) -> Any:
+    if isinstance(images, list):
+        return [_as_floats(image, left, device) for image in images]
+    if images is None or images.dtype != torch.uint8:  # an item that the kernel cannot read has had every step
+        return images
+    floats = images.to(device, non_blocking=True).float()
+    return floats.mul_(_constant(left.scale, floats.device)).add_(_constant(left.shift, floats.device))
 
 
 @lru_cache(64)

@@ -2,20 +2,20 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.loading.batches import Task
-from datamodules.loading.context import Job
+from datamodules.loading.config import LoaderConfig
+from datamodules.loading.context import Ranks
 from datamodules.loading.images import Fetched
 from datamodules.loading.read_ahead import ReadAhead
-from datamodules.loading.samples import Request, Samples
+from datamodules.loading.samples import Samples, Task
 from datamodules.sampling.order import Epoch, Order
-from datamodules.sampling.steps import Layout
+from datamodules.sampling.steps import Batching
 from datamodules.system.hashing import Hashes, digest, keyed
 from datamodules.table.columns import Rows
 from datamodules.table.skipped import MOST_IN_A_ROW
@@ -23,9 +23,10 @@ from datamodules.table.skipped import MOST_IN_A_ROW
 log = logging.getLogger(__name__)
 
 
-class Pass(NamedTuple):
-    """Which pass this is. `frozen` keeps the first epoch's order, for `overfit_batches`."""
+class EpochKey(NamedTuple):
+    """All that decides a pass. `frozen` keeps the first epoch's order, for `overfit_batches`."""
 
+    ranks: Ranks
     seed: int
     epoch: int = 0
     frozen: bool = False
@@ -35,80 +36,79 @@ class Pass(NamedTuple):
         return keyed(np.arange(start, stop), digest("samples", self.seed, self.epoch))
 
 
-class Step(NamedTuple):
-    """`reached` counts the samples that all ranks together have had after this step."""
+class Planned(NamedTuple):
+    """A task in its pass. `reached` counts the samples that all ranks together have had after it."""
 
     task: Task
     reached: int = 0
     last: bool = False
-    fetch: Callable[[], Fetched] | None = None  # waits for remote images
+    fetch: Callable[[], Mapping[str, Fetched]] | None = None  # waits for remote images
 
 
 class Plan(ABC):
-    def __init__(self, job: Job, batch_size: int, training: bool) -> None:
-        self.job, self.batch_size, self.training = job, batch_size, training
+    def __init__(self, config: LoaderConfig) -> None:
+        self.config = config
 
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.job.ranks.size, self.batch_size, self.training, self.training and self.job.options.drop_last)
+    def batching(self, key: EpochKey) -> Batching:
+        return Batching(key.ranks.size, self.config.batch_size, self.config.training, self.config.drop_last)
 
     @abstractmethod
-    def count(self, which: Pass, position: int = 0) -> int | None:
+    def count(self, key: EpochKey, position: int = 0) -> int | None:
         """The number of steps, if it can be known."""
 
     @abstractmethod
-    def steps(self, samples: Samples, which: Pass, position: int) -> Iterator[Step]: ...
+    def tasks(self, samples: Samples, key: EpochKey, position: int) -> Iterator[Planned]: ...
 
-    def signature(self, which: Pass) -> str:
+    @abstractmethod
+    def signature(self, key: EpochKey) -> str:
         """Differs if the order does."""
-        return ""
 
 
 class TablePlan(Plan):
-    def __init__(self, job: Job, batch_size: int, training: bool, samples: Samples, order: Order) -> None:
-        super().__init__(job, batch_size, training)
-        self._samples, self._order = samples, order
+    def __init__(self, config: LoaderConfig, order: Order) -> None:
+        super().__init__(config)
+        self._order = order
         self._latest: tuple[object, Epoch] | None = None
 
-    def epoch(self, which: Pass) -> Epoch:
-        key = which.seed, 0 if which.frozen else which.epoch, self.layout
-        if self._latest is None or self._latest[0] != key:
-            self._latest = None  # or two orders would be in memory
-            self._latest = key, self._order.epoch(*key)
-        return self._latest[1]
+    def epoch(self, key: EpochKey) -> Epoch:
+        arguments = key.seed, 0 if key.frozen else key.epoch, self.batching(key)
+        latest = self._latest
+        if latest is None or latest[0] != arguments:
+            latest = self._latest = None  # or two orders would be in memory
+            latest = self._latest = arguments, self._order.epoch(*arguments)
+        return latest[1]
 
-    def first_samples(self, which: Pass, rank: int) -> Iterator[Request]:
+    def first_samples(self, key: EpochKey, rank: int) -> Iterator[Task]:
         """The first sample of each of a rank's batches."""
-        epoch = self.epoch(which)
-        return (self._request(which, epoch, start, start + 1) for start in epoch.steps.starts[:, rank].tolist())
+        epoch = self.epoch(key)
+        return (self._task(key, epoch, start, start + 1) for start in epoch.steps.starts[:, rank].tolist())
 
-    def leave_out(self, which: Pass, indices: Rows) -> None:
-        kept = self.epoch(which).indices
+    def leave_out(self, key: EpochKey, indices: Rows) -> None:
+        kept = self.epoch(key).indices
         self._order, self._latest = replace(self._order, only=np.setdiff1d(kept, indices)), None
 
-    def count(self, which: Pass, position: int = 0) -> int:
-        return len(self.epoch(which).steps_from(position))
+    def count(self, key: EpochKey, position: int = 0) -> int:
+        return len(self.epoch(key).steps_from(position))
 
-    def signature(self, which: Pass) -> str:
-        return self.epoch(which).signature
+    def signature(self, key: EpochKey) -> str:
+        return self.epoch(key).signature
 
-    def steps(self, samples: Samples, which: Pass, position: int) -> Iterator[Step]:
-        epoch = self.epoch(which)
+    def tasks(self, samples: Samples, key: EpochKey, position: int) -> Iterator[Planned]:
+        epoch = self.epoch(key)
         steps = epoch.steps_from(position)
-        if not position and not epoch.layout.drop_last and (left_out := len(epoch.indices) - steps.samples):
-            log.info("At batch size 1 on %d ranks, this epoch leaves out %d samples.", epoch.layout.ranks, left_out)
-        starts, ends = steps.starts[:, self.job.ranks.rank], steps.ends[:, self.job.ranks.rank]
+        if not position and not self.config.drop_last and (left_out := len(epoch.indices) - steps.samples):
+            log.info("At batch size 1 on %d ranks, this epoch leaves out %d samples.", key.ranks.size, left_out)
+        starts, ends = steps.starts[:, key.ranks.rank], steps.ends[:, key.ranks.rank]
         with closing(ReadAhead(samples, epoch.indices, starts, ends)) as ahead:
             for number in range(len(steps)):
-                start, end = int(starts[number]), int(ends[number])
-                task = Task(self._request(which, epoch, start, end), self._replacements(epoch, start, end))
-                yield Step(task, int(steps.ends[number, -1]), number == len(steps) - 1, ahead.reserve(number))
+                task = self._task(key, epoch, int(starts[number]), int(ends[number]))
+                yield Planned(task, int(steps.ends[number, -1]), number == len(steps) - 1, ahead.reserve(number))
 
-    def _replacements(self, epoch: Epoch, start: int, end: int) -> Rows | None:
-        """From half an epoch away, so that they suit the sampler, and seldom repeat a sample of the batch."""
-        if not (self.training and self.job.skipped.allowed):
-            return None
-        return epoch.indices.take(len(epoch.indices) // 2 + np.arange(start, end + MOST_IN_A_ROW), mode="wrap")
-
-    def _request(self, which: Pass, epoch: Epoch, start: int, end: int) -> Request:
-        return Request(epoch.indices[start:end], which.seeds(start, end), self._samples.bucket(epoch.indices[start]))
+    def _task(self, key: EpochKey, epoch: Epoch, start: int, end: int) -> Task:
+        indices, replacements = epoch.indices[start:end], None
+        if self.config.training and self.config.skip:
+            # From half an epoch away, so that they suit the sampler, and seldom repeat a sample of the batch.
+            positions = len(epoch.indices) // 2 + np.arange(start, end + MOST_IN_A_ROW)
+            replacements = epoch.indices.take(positions, mode="wrap")
+        bucket = 0 if self._order.bucket_of is None else int(self._order.bucket_of[indices[0]])
+        return Task(indices, key.seeds(start, end), bucket, replacements)

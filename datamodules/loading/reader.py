@@ -1,9 +1,8 @@
-"""One column of images and its recipe: finds each picture in the cache, or else decodes it."""
+"""One column of images under a program: finds each picture in the cache, or else decodes it."""
 
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +14,41 @@ from datamodules.decode.masks import MaskFormat
 from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
-from datamodules.kernel.geometry import Indices, Op
-from datamodules.kernel.passes import Output, Pass, Step
-from datamodules.kernel.picture import LAYOUT_WIDTH, Picture, Size
+from datamodules.kernel.geometry import Indices, Move, Windows
+from datamodules.kernel.passes import Form, Output, Pass, Step, cacheable_steps, split_into_passes
+from datamodules.kernel.picture import LAYOUT_WIDTH, Box, Picture, Size
 from datamodules.table import Arrays, ImageColumn
-from datamodules.transforms.recipe import Recipe, size_after
+from datamodules.table.fields import Kind
+from datamodules.transforms.program import Program
+from datamodules.transforms.stages import Fused
 
 Opened = tuple[Picture, tuple[Pass, ...]]  # a picture, and the passes that it still needs
 
-_MOST_GROWTH = 4  # an image that its recipe enlarges by more is cheaper to decode again than to keep
+_MOST_GROWTH = 4  # an image that its program enlarges by more is cheaper to decode again than to keep
+
+
+class OtherSizeError(Exception):
+    """A partner has another size than its image."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+
+class Frame:
+    """One sample's parameters, which are drawn when the size of its image is first known, for all of its fields."""
+
+    size: Size
+    windows: Windows
+
+    def __init__(self, program: Program, seed: int) -> None:
+        self._draw, self._seed, self._is_drawn = program.head.draw_one, seed, False
+
+    def windows_for(self, size: Size) -> Windows:
+        if not self._is_drawn:
+            self.size, self.windows, self._is_drawn = size, self._draw(size, self._seed), True
+        elif size != self.size:
+            raise OtherSizeError(size)
+        return self.windows
 
 
 class Located(NamedTuple):
@@ -35,27 +60,36 @@ class Located(NamedTuple):
 
 
 class ImageReader:
-    """`memo` names the column among the ranks of a job; a column that lives for one batch has none."""
+    """With a `cache` and a `lasting` column, it keeps a memo of each row's record, which may be `shared_as` a name."""
 
     def __init__(
-        self, column: ImageColumn, recipe: Recipe, mask: MaskFormat | None, cache: PixelCache | None, memo: str | None
+        self,
+        column: ImageColumn,
+        kind: Kind,
+        program: Program,
+        mask: MaskFormat,
+        cache: PixelCache | None = None,
+        lasting: bool = False,
+        shared_as: str | None = None,
     ) -> None:
-        self.column, self.recipe = column, recipe
-        self.passes = recipe.head.passes
-        self._mask = mask and replace(mask, wide=mask.wide or bool(recipe.rest))
+        self.column, self.kind, self.output = column, kind, program.output(kind)
+        self.passes = program.head.passes[kind]
+        # Torchvision pads with a colour, so a mask that it will get needs three bytes to an id.
+        self._mask = replace(mask, wide=mask.wide or not program.head.is_last_move) if kind is Kind.MASK else None
         self._cache = None if isinstance(column, Arrays) else cache
 
-        # The cache keeps a picture after the steps that are the same in every epoch, if they resize it.
-        fixed = tuple(takewhile(lambda step: not step.random, recipe.head.steps))
-        fixed = fixed if self._cache and any(step.resizes for step in fixed) else ()
-        self._before_cache = Pass.split(fixed, Output()) if fixed else ()
-        self.after_cache = Pass.split(recipe.head.steps[len(fixed) :], recipe.head.output)
-        self._recipe_key = repr((fixed or self.passes[0].steps, self._mask)).encode()
-        self._memo = self._cache.memo(f"{memo} {self._recipe_key!r}", len(column)) if self._cache and memo else None
+        steps = program.head.steps_for(kind)
+        cached = cacheable_steps(steps) if self._cache else 0
+        self._before_cache = split_into_passes(steps[:cached], Output()) if cached else ()
+        self.after_cache = split_into_passes(steps, self.output, first=cached)
+        self._recipe_key = repr((bool(cached), steps[:cached] or self.passes[0].steps, self._mask)).encode()
+        self._memo = None
+        if self._cache and lasting:
+            self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")
 
     @property
     def channels(self) -> int:
-        return self.recipe.head.output.depth(self.column.pixels.shape[3] if isinstance(self.column, Arrays) else 3)
+        return self.output.depth(self.column.pixels.shape[3] if isinstance(self.column, Arrays) else 3)
 
     def locate(self, rows: Indices) -> Located | None:
         if len(self.after_cache) > 1:
@@ -70,24 +104,28 @@ class ImageReader:
             return Located(*self._cache.store.locate(offsets))
         return None
 
-    def open(self, row: int, seed: int, data: bytes | None = None) -> Opened:
+    def open(self, row: int, frame: Frame, data: bytes | None = None) -> Opened:
         """`data` is the encoded image, if it was read ahead."""
+        cache, offset, key = self._cache, 0, b""
+        if cache:
+            offset, key = self._find(cache, row)
+            if offset and (picture := cache.store.picture(offset)):
+                frame.windows_for(picture.original)
+                return picture, self.after_cache
+        keeps = cache is not None and cache.has_room and not offset
+        passes = self._before_cache if keeps else self.passes
         if isinstance(self.column, Arrays):
-            return Picture.of(self.column.pixels[row]), self.passes
-        if not self._cache:
-            return self._decode(row, data, self.passes, seed), self.passes
-        cache = self._cache
-        offset, key = self._find(cache, row)
-        picture = cache.store.picture(offset) if offset else None
-        if picture is None:
-            if offset or not cache.has_room:
-                return self._decode(row, data, self.passes, seed), self.passes
-            picture = self._decode(row, data, self._before_cache, seed)
-            if math.prod(size_after(self._before_cache, picture.size) or ()) > _MOST_GROWTH * math.prod(picture.size):
-                return picture, self.passes
-            for each in self._before_cache:
-                picture = each(picture, seed)
-            self._remember(row, cache.put(key, picture))
+            picture = Picture.of(self.column.pixels[row])
+        else:
+            picture = self._decode(self.column.read(row) if data is None else data, passes, frame)
+        windows = frame.windows_for(picture.original)
+        if not (cache and keeps):
+            return picture, self.passes
+        if passes and math.prod(passes[-1].size_after(picture.size, windows)) > _MOST_GROWTH * math.prod(picture.size):
+            return picture, self.passes
+        for each in passes:
+            picture = each(picture, windows)
+        self._remember(row, cache.put(key, picture))
         return picture, self.after_cache
 
     def is_cached(self, row: int) -> bool:
@@ -97,8 +135,9 @@ class ImageReader:
     def open_at(self, row: int, size: Size) -> Opened:
         """The picture brought to the size of its partner."""
         data = self.column.read(row)
-        resize = Step(Op.RESIZE, size, filter=Filter.NEAREST if self._mask else Filter.BILINEAR)
-        return Pass((resize,))(self._mask.decode(data) if self._mask else decode(data), 0), self.passes
+        picture = self._mask.decode(data) if self._mask else decode(data)
+        step = Step(Move.RESIZE, size, filter=Filter.NEAREST if self._mask else Filter.BILINEAR)
+        return Pass((step,))(picture, Fused(Form.PIL, (step,), Output()).draw_one(picture.size, 0)), self.passes
 
     def _find(self, cache: PixelCache, row: int) -> tuple[int, bytes]:
         """The offset of the row's record, or else 0 and the key to store it under."""
@@ -112,9 +151,12 @@ class ImageReader:
             offsets_in(self._memo)[row] = offset
         return offset
 
-    def _decode(self, row: int, data: bytes | None, passes: tuple[Pass, ...], seed: int) -> Picture:
+    def _decode(self, data: bytes, passes: tuple[Pass, ...], frame: Frame) -> Picture:
         """Only as much as the passes need; with none, all of the image."""
-        data = self.column.read(row) if data is None else data
         if self._mask:
             return self._mask.decode(data)
-        return decode(data, self.passes[0].reduction, partial(passes[0].needed, seed=seed) if passes else None)
+        return decode(data, self.passes[0].reduction, partial(_needed, passes[0], frame) if passes else None)
+
+
+def _needed(first: Pass, frame: Frame, size: Size, reduction: int) -> Box:
+    return first.needed(size, reduction, frame.windows_for(size))

@@ -1,7 +1,7 @@
-"""The datasets behind every module: ordinary torch datasets that can also load a whole batch at once."""
+"""The dataset behind every module: an ordinary torch dataset that can also load a whole batch at once."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import index as as_index
 from typing import Any, NamedTuple, Self
@@ -11,40 +11,56 @@ import torch
 from torch.utils.data import Dataset
 
 from datamodules.cache.pixels import PixelCache
-from datamodules.decode.masks import MaskFormat
 from datamodules.errors import DataError
-from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems, formats_at
-from datamodules.loading.reader import ImageReader
-from datamodules.loading.shaping import Columns, Shaping
+from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems
+from datamodules.loading.output import OutputFormat
+from datamodules.loading.parts import Part, UserSteps
+from datamodules.loading.text import retokenized, tokenize
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Table
 from datamodules.table.columns import Rows
-from datamodules.table.fields import ID, IMAGE, MASK
+from datamodules.table.fields import ID, PART, TEXT
+from datamodules.table.samples import Columns, as_fields
 from datamodules.table.skipped import Failure
-from datamodules.transforms.pipeline import Pipeline
+from datamodules.table.table import Piece
 from datamodules.workers.workspace import Workspace
 
 
-class Request(NamedTuple):
+class Task(NamedTuple):
+    """A batch to make: rows, their seeds, and the bucket whose program they get.
+
+    A bad training sample in slot `i` gives way to `replacements[i]`, then to the next one. `table`, if there is one, is
+    the piece of a stream that the indices refer to. `fetched` has each part's images that were read ahead.
+    """
+
     indices: Rows
     seeds: Hashes
     bucket: int = 0
-    fetched: Fetched | None = None
-    canvas: Canvas | None = None  # where the images go, if not into the samples
+    replacements: Rows | None = None
+    table: Table | None = None
+    fetched: Mapping[str, Fetched] | None = None
 
 
 class Loaded(NamedTuple):
-    """The slots named in `failures` hold nothing useful."""
+    """The good samples and their `slots` in the task, and what is wrong with each other slot."""
 
-    samples: Columns | list[Any]
+    columns: Columns
+    slots: Rows
     failures: dict[int, Failure]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Samples(Dataset[Any], ABC):
+class Samples(Dataset[Any]):
+    """`parts` treat the table's leaves. `steps` are a mixture's own, which follow those of each part."""
+
     table: Table
-    shaping: Shaping
+    parts: Mapping[str, Part]
+    output: OutputFormat
+    steps: UserSteps = field(default_factory=UserSteps)
+    tokenizer: Any = None
+    bucket_of: Rows | None = None
+    cache: PixelCache | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -54,11 +70,11 @@ class Samples(Dataset[Any], ABC):
         indices = np.array([range(len(self))[as_index(index)]])
         seeds = torch.randint(1 << 62, (1,)).numpy().view(np.uint64)
         with random_states_kept():
-            samples, failures = self.load(Request(indices, seeds, self.bucket(indices[0])), Workspace())
-        for failure in failures.values():
+            columns, _, failures = self.load(Task(indices, seeds, self.bucket(indices[0])), Workspace())
+        if failures:
             remedy = "Fix or remove the sample: only the module's own loaders can skip it."
-            raise DataError(f"{failure.message}. {remedy}") from failure.cause
-        return self.shaping.present(next(iter(samples)))
+            raise DataError(f"{failures[0].message}. {remedy}") from failures[0].cause
+        return self.output.format(self.with_tokens(columns).samples[0])
 
     @property
     def classes(self) -> list[str] | None:
@@ -70,128 +86,107 @@ class Samples(Dataset[Any], ABC):
         labels = self.table.class_indices
         return None if labels is None else list(labels.tolist())
 
-    @property
+    @cached_property
     def user_code(self) -> list[str]:
-        """What runs for each sample that is not ours. It may hold the GIL, or draw from global generators."""
-        return self.shaping.user_code
-
-    @property
-    def formats(self) -> Formats | None:
-        """Known if the kernel's output is final and of one size, so that a request may bring a canvas."""
-        return None
-
-    def bucket(self, index: int) -> int:
-        return 0
-
-    def using(self, cache: PixelCache | None) -> Self:
-        return self
-
-    def over(self, table: Table) -> Self:
-        """The same treatment for a table that lives for one batch."""
-        return replace(self, table=table)
-
-    def readers(self, bucket: int = 0) -> dict[str, ImageReader]:
-        """Of the images that we decode."""
-        return {}
-
-    def warm_up(self) -> None:
-        """Compile and open what loading needs, before threads or processes each do so."""
-
-    def load(self, request: Request, workspace: Workspace) -> Loaded:
-        samples, problems = self._load(request, workspace)
-        if self.shaping.user_code:
-            samples = list(samples)
-            for slot in sorted(set(range(len(samples))) - problems.keys()):
-                try:
-                    samples[slot] = self.shaping.run_user_code(samples[slot], int(request.seeds[slot]))
-                except Exception as error:
-                    problems[slot] = self.table.where(request.indices[slot]), error
-        ids = {slot: self.table.id(request.indices[slot]) for slot in sorted(problems)}
-        return Loaded(samples, {slot: Failure.of(id, *problems[slot]) for slot, id in ids.items()})
-
-    @abstractmethod
-    def _load(self, request: Request, workspace: Workspace) -> tuple[Columns | list[Any], Problems]: ...
-
-    def _fields(self, request: Request, loaded: dict[str, Any], without: tuple[str, ...] = ()) -> Columns:
-        """The table's values, around those that are `loaded`."""
-        rows = self.table.rows_at(request.indices)
-        needed = self.shaping.needed(self.table.columns)
-        fields = {
-            name: loaded[name] if name in loaded else column.take(rows)
-            for name, column in self.table.columns.items()
-            if name not in without and name in needed
-        }
-        self.shaping.prepare_text(fields, request.seeds)
-        return Columns(fields, len(rows))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TableSamples(Samples):
-    """Samples whose images we decode. There is one pipeline for each bucket, or just one."""
-
-    pipelines: tuple[Pipeline, ...]
-    mask_format: MaskFormat
-    bucket_of: Rows | None = None
-    cache: PixelCache | None = None
-    lasting: bool = True
-
-    @property
-    def user_code(self) -> list[str]:
-        return [*self.pipelines[0].user_code, *super().user_code]
-
-    @property
-    def formats(self) -> Formats | None:
-        if not self.table.images or self.user_code or len(self.pipelines) > 1 or not self.pipelines[0].fills_batches:
-            return None
-        size = self.readers()[IMAGE].recipe.fixed_size
-        return size and formats_at(size, self.readers())
+        return [*(name for part in self.parts.values() for name in part.user_code), *self.steps.names]
 
     def bucket(self, index: int) -> int:
         return 0 if self.bucket_of is None else int(self.bucket_of[index])
 
-    def using(self, cache: PixelCache | None) -> Self:
-        return replace(self, cache=cache)
+    def with_cache(self, cache: PixelCache | None, shared_as: str | None) -> Self:
+        """The copy has memos of its own, so it looks at each file anew."""
+        parts = {
+            prefix: replace(part, cache=cache, shared_as=shared_as and f"{shared_as} {prefix}")
+            for prefix, part in self.parts.items()
+        }
+        return replace(self, parts=parts, cache=cache)
 
-    def over(self, table: Table) -> Self:
-        return replace(self, table=table, lasting=False)
+    def with_table(self, table: Table) -> Self:
+        return replace(self, table=table, parts={"": self.parts[""].with_table(table)})
 
-    def readers(self, bucket: int = 0) -> dict[str, ImageReader]:
-        return self._readers[bucket]
-
-    def warm_up(self) -> None:
-        for reader in self._readers[0].values():
-            reader.recipe.warm_up()
-
-    def _load(self, request: Request, workspace: Workspace) -> tuple[Columns, Problems]:
-        if not self.table.images:
-            return self._fields(request, {}), {}
-        readers, pipeline = self._readers[request.bucket], self.pipelines[request.bucket]
-        rows = self.table.rows_at(request.indices)
+    def load(self, task: Task, workspace: Workspace) -> Loaded:
+        pieces = self.table.pieces(task.indices)
         if self.cache:
             self.cache.release_memory()
         while True:
             floor = self.cache and self.cache.store.floor
-            images = ImageBatch(
-                readers, pipeline, rows, request.seeds, request.fetched or {}, workspace, request.canvas
-            )
+            formats = self._shared_formats[task.bucket]
+            canvas = Canvas.blank(formats, len(task.indices), workspace) if formats else None
+            batches, jobs = [self._image_batch(task, piece) for piece in pieces], []
+            for piece, batch in zip(pieces, batches, strict=True):
+                if piece.table.images:
+                    jobs += batch.jobs(workspace, canvas and Canvas(canvas.tensors, piece.slots))
+            workspace.spread(jobs)
             # If the cache let memory go meanwhile, some of these pixels may be zeros.
             if not self.cache or self.cache.store.floor == floor:
-                elsewhere = tuple(readers) if request.canvas else ()
-                return self._fields(request, images.values, without=elsewhere), images.problems
+                break
+        shares: list[Columns] = []
+        problems: Problems = {}
+        for piece, batch in zip(pieces, batches, strict=True):
+            share, failed = self._columns(task, piece, batch)
+            shares.append(share)
+            problems |= {int(piece.slots[at]): problem for at, problem in failed.items()}
+        columns = Columns.joined(shares, [piece.slots for piece in pieces])
+        columns = Columns.of_fields(canvas.values | columns.fields, len(columns)) if canvas else columns
+        failures = {slot: Failure.of(self.table.id(task.indices[slot]), *problems[slot]) for slot in sorted(problems)}
+        good = np.delete(np.arange(len(columns)), list(failures)) if failures else np.arange(len(columns))
+        return Loaded(columns.take(good), good, failures)
+
+    def with_tokens(self, columns: Columns) -> Columns:
+        """For a whole batch at once, so that all are padded alike. A `sample_transform` has had them already."""
+        if self.tokenizer is None or self._has_sample_transform or TEXT not in columns.fields:
+            return columns
+        return columns.with_fields(tokenize(self.tokenizer, columns.fields[TEXT]))
+
+    def _image_batch(self, task: Task, piece: Piece) -> ImageBatch:
+        part, fetched = self.parts[piece.prefix], (task.fetched or {}).get(piece.prefix, {})
+        rows = piece.table.rows_at(piece.indices)
+        return ImageBatch(part.readers[task.bucket], part.programs[task.bucket], rows, task.seeds[piece.slots], fetched)
+
+    def _columns(self, task: Task, piece: Piece, images: ImageBatch) -> tuple[Columns, Problems]:
+        part, seeds = self.parts[piece.prefix], task.seeds[piece.slots]
+        rows = piece.table.rows_at(piece.indices)
+        columns, problems = part.columns(rows, seeds, task.bucket, images.values, self._needed[piece.prefix])
+        problems |= images.problems
+        own = {name: self.table.take(name, task.indices[piece.slots]) for name in (ID, PART) if self.table.parts}
+        if not (part.steps.names or self.steps.names or self._has_sample_transform):
+            return columns.with_fields(own) if own else columns, problems
+
+        texts = None
+        if self.tokenizer is not None and self._has_sample_transform and TEXT in columns.fields:
+            texts = [text or "" for text in columns.fields[TEXT]]
+            tokens = tokenize(self.tokenizer, texts)
+            columns = columns.with_fields({name: each.copy() for name, each in tokens.items()})
+        samples = list(columns.samples)
+        for slot, seed in enumerate(seeds.tolist()):
+            if slot in problems:
+                continue
+            try:
+                sample = part.steps(samples[slot], seed)
+                if own:
+                    sample = {**as_fields(sample), ID: own[ID][slot], PART: int(own[PART][slot])}
+                samples[slot] = self.steps(sample, seed)
+            except Exception as error:
+                problems[slot] = piece.table.where(piece.indices[slot]), error
+        if texts is not None:
+            samples = retokenized(self.tokenizer, samples, texts, tokens)
+        return Columns.of_samples(samples), problems
 
     @cached_property
-    def _readers(self) -> list[dict[str, ImageReader]]:
-        name = self.cache and self.lasting and self.table.columns[ID].hashes.sum()
-        return [
-            {
-                field: ImageReader(
-                    column,
-                    pipeline.recipes[field],
-                    self.mask_format if field == MASK else None,
-                    self.cache,
-                    f"{name} {field} {column.name(0)}" if name else None,
-                )
-                for field, column in self.table.images.items()
-            }
-            for pipeline in self.pipelines
+    def _has_sample_transform(self) -> bool:
+        return any(each.sample_transforms for each in (self.steps, *(part.steps for part in self.parts.values())))
+
+    @cached_property
+    def _needed(self) -> dict[str, Collection[str]]:
+        select = self.output.shown if self._has_sample_transform else self.output.needed
+        return {prefix: select(part.table.columns) for prefix, part in self.parts.items()}
+
+    @cached_property
+    def _shared_formats(self) -> list[Formats | None]:
+        """For each bucket. Parts whose samples are alike draw into one tensor, which spares a copy of each image."""
+        parts = list(self.parts.values())
+        alike = len(parts) > 1 and not self.user_code and len({frozenset(each.table.columns) for each in parts}) == 1
+        by_bucket = [
+            [part.formats(bucket) if alike else None for part in parts] for bucket in range(len(parts[0].programs))
         ]
+        return [formats[0] if all(each == formats[0] for each in formats) else None for formats in by_bucket]

@@ -5,24 +5,20 @@ equal steps, no duplicates, and a resume on any number of ranks; only a rank's o
 """
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import xxhash
-from PIL import Image
 
 from datamodules.errors import DataError, OptionError
-from datamodules.loading.batches import Task
-from datamodules.loading.context import Job
-from datamodules.loading.plans import Pass, Plan, Step
-from datamodules.loading.samples import Request, Samples
-from datamodules.sampling.steps import Layout, even_steps
+from datamodules.loading.config import LoaderConfig
+from datamodules.loading.plans import EpochKey, Plan, Planned
+from datamodules.loading.samples import Samples, Task
+from datamodules.sampling.steps import Batching, even_steps
 from datamodules.system.hashing import digest
-from datamodules.system.seeding import reseed
+from datamodules.system.seeding import checksum, reseed
 from datamodules.table import Stream, Table
 from datamodules.workers.runner import Runner, WorkerConfig
 from datamodules.workers.workspace import Workspace
@@ -39,39 +35,38 @@ class _Slice(NamedTuple):
 
 
 class StreamPlan(Plan):
-    def __init__(self, job: Job, batch_size: int, training: bool, stream: Stream) -> None:
-        super().__init__(job, batch_size, training)
+    def __init__(self, config: LoaderConfig, stream: Stream) -> None:
+        super().__init__(config)
         self._stream = stream
+        self._buffer = stream.shuffle_buffer if config.shuffle else 0
+        self._compared = False
 
-    def count(self, which: Pass, position: int = 0) -> int | None:
+    def count(self, key: EpochKey, position: int = 0) -> int | None:
         length = self._stream.length
-        return None if length is None else len(even_steps(min(position, length), length, self.layout))
+        return None if length is None else len(even_steps(min(position, length), length, self.batching(key)))
 
-    def signature(self, which: Pass) -> str:
+    def signature(self, key: EpochKey) -> str:
         return f"a stream through a buffer of {self._buffer}"
 
-    @property
-    def _buffer(self) -> int:
-        return self._stream.shuffle_buffer if self.training and self.job.options.shuffle else 0
-
-    def steps(self, samples: Samples, which: Pass, position: int) -> Iterator[Step]:
-        options, ranks = self.job.options, self.job.ranks_in_step
-        reader = _Reader(partial(_slices, self._stream, which, position, self._buffer, self.layout, ranks.rank))
+    def tasks(self, samples: Samples, key: EpochKey, position: int) -> Iterator[Planned]:
+        reader = _Reader(partial(_slices, self._stream, key, position, self._buffer, self.batching(key)))
         # In a process of its own, the stream neither blocks training nor draws from the caller's generators.
-        runner = Runner(reader, WorkerConfig(min(1, self.job.workers), in_processes=True, timeout=options.timeout))
+        workers = 0 if self.config.num_workers == 0 else 1
+        runner = Runner(reader, WorkerConfig(workers, in_processes=True, timeout=self.config.timeout))
         try:
-            for number, part in runner.map(count(), int, lambda number: "the stream's next items"):
-                if not number and len(set(ranks.gather(part and part.checksum))) > 1:
+            for _, part in runner.map(count(), int, lambda number: "the stream's next items"):
+                if not self._compared and len(set(key.ranks.gather(part and part.checksum))) > 1:
                     raise OptionError(
                         "The stream differs between ranks. It must give every rank the same items in the same "
                         "order, so take out its own split by rank, and seed its private shuffling."
                     )
+                self._compared |= key.ranks.connected
                 if part is None:
                     return
                 indices = np.arange(len(part.table))
-                request = Request(indices, which.seeds(part.start, part.start + len(indices)))
-                task = Task(request, np.roll(indices, -1) if self.training else None, part.table)
-                yield Step(task, part.reached, part.last)
+                replacements = np.roll(indices, -1) if self.config.training else None
+                task = Task(indices, key.seeds(part.start, part.start + len(indices)), 0, replacements, part.table)
+                yield Planned(task, part.reached, part.last)
         finally:
             runner.close()
 
@@ -86,11 +81,11 @@ class _Reader:
         return next(self._slices, None)
 
 
-def _slices(stream: Stream, which: Pass, position: int, buffer: int, layout: Layout, rank: int) -> Iterator[_Slice]:
-    epoch = 0 if which.frozen else which.epoch
-    key = digest("stream", which.seed, epoch)
-    items = islice(_shuffled(_read(stream.items, which.seed, epoch, key), buffer, random.Random(key)), position, None)
-    step = layout.ranks * layout.batch_size
+def _slices(stream: Stream, key: EpochKey, position: int, buffer: int, batching: Batching) -> Iterator[_Slice]:
+    epoch, rank = 0 if key.frozen else key.epoch, key.ranks.rank
+    salt = digest("stream", key.seed, epoch)
+    items = islice(_shuffled(_read(stream.items, key.seed, epoch, salt), buffer, random.Random(salt)), position, None)
+    step = batching.ranks * batching.batch_size
     pending: list[tuple[int, Any]] = []
     first = True
     while True:
@@ -99,25 +94,25 @@ def _slices(stream: Stream, which: Pass, position: int, buffer: int, layout: Lay
         ended = len(pending) <= 2 * step
         if ended and not pending and not position:
             raise DataError("The stream is empty. A generator is used up after one pass; give a dataset instead.")
-        steps = even_steps(0, len(pending) if ended else step, layout)
+        steps = even_steps(0, len(pending) if ended else step, batching)
         for number in range(len(steps)):
             start, end = int(steps.starts[number, rank]), int(steps.ends[number, rank])
             places, values = zip(*pending[start:end], strict=True)
-            checksum, first = _checksum(pending[0][1]) if first else 0, False
+            of_first, first = checksum(pending[0][1]) if first else 0, False
             reached, last = position + int(steps.ends[number, -1]), ended and number == len(steps) - 1
-            yield _Slice(stream.table(list(values), list(places)), position + start, reached, last, checksum)
+            yield _Slice(stream.table(list(values), list(places)), position + start, reached, last, of_first)
         if ended:
             return
         del pending[:step]
         position += step
 
 
-def _read(source: Callable[[int, int], Iterable[Any]], seed: int, epoch: int, key: int) -> Iterator[tuple[int, Any]]:
+def _read(source: Callable[[int, int], Iterable[Any]], seed: int, epoch: int, salt: int) -> Iterator[tuple[int, Any]]:
     """Items with their places. The stream's own random draws are the same on every rank, and after a restart."""
-    reseed(key)
+    reseed(salt)
     items = iter(source(seed, epoch))
     for place in count():
-        reseed(digest(key, place))
+        reseed(digest(salt, place))
         if (item := next(items, _END)) is _END:
             return
         yield place, item
@@ -132,11 +127,3 @@ def _shuffled(items: Iterator[Any], size: int, generator: random.Random) -> Iter
         yield buffer.pop()
     generator.shuffle(buffer)
     yield from buffer
-
-
-def _checksum(item: Any) -> int:
-    if isinstance(item, Mapping | tuple | list):
-        return digest(*map(_checksum, item.values() if isinstance(item, Mapping) else item))
-    if isinstance(item, torch.Tensor | np.ndarray | Image.Image):
-        return xxhash.xxh3_64_intdigest(np.asarray(item.double() if isinstance(item, torch.Tensor) else item).tobytes())
-    return digest(item) if isinstance(item, str | bytes | int | float) else 0

@@ -1,148 +1,233 @@
-"""From a split's table and the options to its dataset, and the order to go through it in."""
+"""From a split and the options to its dataset, its order and its loader's configuration."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from datamodules.decode.images import image_size
+from datamodules.cache.pixels import CacheConfig
+from datamodules.collate import Collate
 from datamodules.decode.masks import MaskFormat
-from datamodules.errors import DataError, OptionError
+from datamodules.errors import OptionError
 from datamodules.kernel.passes import Form
 from datamodules.kernel.picture import Size
-from datamodules.loading.items import ItemSamples
-from datamodules.loading.read_ahead import blocks_of
-from datamodules.loading.samples import Samples, TableSamples
-from datamodules.loading.shaping import Shaping
-from datamodules.options import Options, height_and_width
-from datamodules.sampling.buckets import default_buckets, nearest_buckets
+from datamodules.loading.config import LoaderConfig
+from datamodules.loading.items import ItemReader
+from datamodules.loading.output import OutputFormat
+from datamodules.loading.parts import Part, UserSteps
+from datamodules.loading.read_ahead import blocks_of, remote_columns
+from datamodules.loading.samples import Samples
+from datamodules.loading.survey import check_masks, common_size, image_sizes
+from datamodules.options import Options, cache_limit, height_and_width
+from datamodules.sampling.buckets import default_buckets, nearest_buckets, without_small_buckets
 from datamodules.sampling.order import Order
 from datamodules.sampling.torch_sampler import TorchSampler
 from datamodules.sampling.weights import balanced, sample_weights
+from datamodules.sources.coordinates import labels_may_be_places
+from datamodules.splits.catalogue import Catalogue
+from datamodules.system.files import absolute
 from datamodules.system.optional import require
-from datamodules.system.progress import track
-from datamodules.table import Arrays, ImageColumn, Items, Table
+from datamodules.system.seeding import MustNotDraw
+from datamodules.table import Arrays, Table
 from datamodules.table.columns import Rows
-from datamodules.table.fields import IMAGE, LABEL, MASK, TEXT
-from datamodules.transforms.pipeline import Pipeline, cover
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, TEXT, Kind
+from datamodules.table.split import Role, Split
+from datamodules.transforms.cover import Cover
+from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.transforms.derive import derive_eval_transform, output_size
+from datamodules.transforms.evaluation import Framing
+from datamodules.transforms.program import Program, form_taken_by, left_behind
+from datamodules.transforms.unaugmented import share_code, without_augmentation
 
-log = logging.getLogger(__name__)
-
-_HEADER_BYTES = 16 << 10
-_SIZES_TO_LOOK_AT = 16
-_MASKS_TO_JUDGE, _MASKS_TO_LOOK_AT = 32, 1000  # most may be empty, as in medical sets
+_STREAM_IMAGES = 1 << 20  # to make room for, in the cache
+_REMEDY = "Do that in train_sample_transform, and what evaluation needs in eval_sample_transform."
 
 
-def shaping(options: Options, table: Table, split: str, custom: tuple[str, ...] | str | None) -> Shaping:
+def loader_config(options: Options, training: bool, cache: CacheConfig | None) -> LoaderConfig:
+    return LoaderConfig(
+        training=training,
+        batch_size=options.batch_size if training else options.eval_batch_size or options.batch_size,
+        shuffle=training and options.shuffle,
+        drop_last=training and options.drop_last,
+        seed=options.seed,
+        num_workers=options.num_workers,
+        prefetch_factor=options.prefetch_factor,
+        pin_memory=options.pin_memory,
+        timeout=options.timeout,
+        rank=options.rank,
+        world_size=options.world_size,
+        channels_last=options.channels_last,
+        skip=options.on_error == "skip",
+        restart_epoch=options.on_data_change == "restart_epoch",
+        allow_trained_samples=options.allow_trained_samples,
+        cache=cache,
+    )
+
+
+def cache_config(options: Options, catalogue: Catalogue) -> CacheConfig | None:
+    leaves = [leaf for table in catalogue.tables.values() for leaf in table.leaves.values()]
+    columns = {id(each): each for leaf in leaves for each in leaf.images.values() if not isinstance(each, Arrays)}
+    if (limit := cache_limit(options.cache)) == 0 or not columns:
+        return None
+    first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
+    streams = any(split.stream for split in catalogue.splits.values())
+    images = sum(map(len, columns.values())) + (_STREAM_IMAGES if streams else 0)
+    # Another size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
+    given = [output_size(each) for each in (options.train_transform, options.eval_transform)]
+    sizes = [size for size in (height_and_width(options.image_size), *given) if size]
+    folder = None if options.cache_dir is None else absolute(options.cache_dir)
+    return CacheConfig(
+        limit, folder, f"{type(options).__name__} from {first}, at {sizes or 'the default size'}", images
+    )
+
+
+def output_format(
+    options: Options, split: Split, catalogue: Catalogue, custom: tuple[str, ...] | str | None, shows_ids: bool
+) -> OutputFormat:
     """`custom` is the module's own `as_tuple`."""
     as_tuple: Any = options.as_tuple
     if as_tuple == "auto":
         as_tuple = None if options.rename else custom  # a tuple has no keys to rename
     elif isinstance(as_tuple, str):
         as_tuple = (as_tuple,)
-    if split == "predict" and isinstance(as_tuple, list | tuple) and LABEL not in table.columns:
+    if split.role is Role.PREDICT and isinstance(as_tuple, list | tuple) and LABEL not in split.table.columns:
         as_tuple = tuple(name for name in as_tuple if name != LABEL)
-    if (options.prompt_dropout or options.tokenizer is not None) and TEXT not in table.columns and split == "train":
-        raise OptionError("prompt_dropout and tokenizer need a text field, which this data has not.")
-    tokenizer = options.tokenizer
-    if isinstance(tokenizer, str):
-        tokenizer = require("transformers", "tokenizer").AutoTokenizer.from_pretrained(tokenizer)
-    dropout = options.prompt_dropout if split == "train" else 0.0
     rename = dict(options.rename or {})
-    if len(keys := [rename.get(name, name) for name in table.columns]) != len(set(keys)):
-        raise OptionError(f"rename={rename} gives two fields one key.")
-    return Shaping(as_tuple, rename, options.target_transform, options.sample_transform, dropout, tokenizer)
+    # Training finds a misspelt key; evaluation may lack a field that only training has, or makes.
+    elsewhere = {name for table in catalogue.tables.values() for name in table.columns}
+    if not split.training and Role.TRAIN in catalogue.splits:
+        elsewhere |= rename.keys()
+    with_id = shows_ids or (isinstance(as_tuple, list | tuple) and ID in as_tuple)
+    return OutputFormat(as_tuple, rename, with_id, elsewhere)
 
 
-def samples(options: Options, table: Table, shaped: Shaping, transform: Any, usual_size: Size, takes: Form) -> Samples:
-    if any(isinstance(column, Items) for column in table.columns.values()):
-        if options.buckets:
-            raise OptionError("buckets needs image files, whose sizes it reads from their headers.")
-        return ItemSamples(table, shaped, transform)
-    mask_format = MaskFormat.of(options.mask_values, options.ignore_index)
-    if MASK in table.images and not mask_format.ids:
-        _check_masks(table, mask_format)
-    pipeline = partial(Pipeline.of, transform, table.images, options.ignore_index, takes)
-    if not options.buckets:
-        return TableSamples(table, shaped, (pipeline(),), mask_format)
-    if pipeline().recipes[IMAGE].fixed_size:
-        raise OptionError("With buckets, the bucket decides each image's size: take the resize out of the transform.")
-    if blocks_of(table) or not len(table):
-        raise OptionError("buckets needs local data of a known length, because it reads every image's header.")
-    shapes = (
-        default_buckets(usual_size) if options.buckets is True else [height_and_width(each) for each in options.buckets]
+def user_steps(options: Options, training: bool) -> UserSteps:
+    def shared(name: str) -> Any:
+        function = getattr(options, name)
+        return function if training or function is None else MustNotDraw(function, name, _REMEDY)
+
+    own = "train_sample_transform" if training else "eval_sample_transform"
+    transforms = {"sample_transform": shared("sample_transform"), own: getattr(options, own)}
+    return UserSteps(shared("target_transform"), {name: each for name, each in transforms.items() if each is not None})
+
+
+def given_collate(options: Options, training: bool) -> Callable[[list[Any]], Any] | None:
+    own = options.train_collate_fn if training else options.eval_collate_fn
+    return options.collate_fn if own is None else own
+
+
+def tokenizer_of(modules: Sequence[Options]) -> Any:
+    first = modules[0].tokenizer
+    if any(each.tokenizer != first for each in modules):
+        raise OptionError("The texts of a batch need one tokenizer. Give it to the mixture, not to its modules.")
+    return (
+        require("transformers", "tokenizer").AutoTokenizer.from_pretrained(first) if isinstance(first, str) else first
     )
-    buckets = [shape for shape in shapes if shape]
-    bucket_of = nearest_buckets(_image_sizes(table), buckets)
-    return TableSamples(table, shaped, tuple(pipeline(cover(size)) for size in buckets), mask_format, bucket_of)
 
 
-def order(options: Options, dataset: Samples, training: bool) -> Order:
+def bucket_sizes(options: Options, split: Split, recipe: DefaultRecipe | None) -> list[Size]:
+    """None, without buckets."""
+    if not options.buckets:
+        return []
+    if remote_columns(split.table) or split.stream:
+        raise OptionError("buckets needs local data of a known length, because it reads every image's header.")
+    if options.buckets is True:
+        return default_buckets(height_and_width(options.image_size) or (recipe or DefaultRecipe()).size)
+    return list(filter(None, map(height_and_width, options.buckets)))
+
+
+def part(
+    options: Options,
+    table: Table,
+    training: bool,
+    *,
+    recipe: DefaultRecipe | None,
+    trained_on: Table | None,
+    buckets: Sequence[Size],
+    output: OutputFormat | None,
+    collate: object,
+) -> Part:
+    """`trained_on` is the same module's training table, and `output` says which fields the user sees, if not all."""
+    if training and (options.prompt_dropout or options.tokenizer is not None) and TEXT not in table.columns:
+        raise OptionError("prompt_dropout and tokenizer need a text field, which this data has not.")
+    items, trained_items = table.items, None if trained_on is None else trained_on.items
+    if not training and items is not None and trained_items is not None and share_code(items, trained_items):
+        table = table.with_column(ITEM, without_augmentation(items))
+    mask_format = MaskFormat.of(options.mask_values, options.ignore_index)
+    check_masks(table, mask_format)
+
+    steps = user_steps(options, training)
+    delivered = table.columns if output is None or steps.sample_transforms else output.needed(table.columns)
+    transform = _transform(options, table, training, recipe, bool(buckets))
+    kinds = {
+        name: each.kind
+        for name, each in table.fields.items()
+        if each.frame and (each.kind.is_pixels or name in delivered)
+    }
+    collate_moves = isinstance(collate, Collate) and collate.moves
+    if collate_moves and (coordinates := {name: kind for name, kind in kinds.items() if kind.is_coordinates}):
+        raise left_behind(coordinates)
+    # Where the user has chosen the geometry, it is taken to suit the labels.
+    default_geometry = options.train_transform is None and (training or options.eval_transform is None)
+    if default_geometry and LABEL in delivered and labels_may_be_places(table):
+        kinds[LABEL] = Kind.POINTS
+    if not table.images and items is None:
+        transform, kinds = None, {}
+    image = table.columns.get(IMAGE)
+    takes = form_taken_by(transform) if isinstance(image, Arrays) and image.as_tensors else Form.PIL
+    compile = partial(Program.compile, transform, kinds, takes=takes, ignore_index=options.ignore_index)
+    programs = [compile()]
+    if buckets and programs[0].fixed_size:
+        raise OptionError("With buckets, the bucket decides each image's size: take the resize out of the transform.")
+    if buckets:
+        whole = not training and recipe is not None and recipe.whole
+        programs = [compile(lead=Cover.whole(size) if whole else Cover(size)) for size in buckets]
+    reader = None if items is None else ItemReader(table, default_geometry, collate_moves)
+    dropout = options.prompt_dropout if training else 0.0
+    return Part(table, tuple(programs), mask_format, steps, dropout, reader)
+
+
+def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:
+    """The user's for this side, or else one that follows the other side's, or else the default."""
+    train, evaluate = options.train_transform, options.eval_transform
+    size = None if has_buckets else height_and_width(options.image_size)
+    can_look = len(table) > 0 and IMAGE in table.images and not has_buckets
+    look = partial(common_size, table) if can_look else None
+    if (own := train if training else evaluate) is not None:
+        return own
+    if train is not None:
+        return recipe.eval_transform(train, size, look) if recipe else derive_eval_transform(train, Framing())
+    if evaluate is not None and recipe:
+        return recipe.train_transform(evaluate, size, look)
+    if evaluate is not None:
+        return None if table.items is not None and table.items.whole else evaluate  # a dataset may have its own
+    return recipe.transform(training, size, resizes=not has_buckets) if recipe else None
+
+
+def buckets_of(options: Options, split: Split, parts: Mapping[str, Part], buckets: Sequence[Size]) -> Rows | None:
+    if not buckets:
+        return None
+    bucket_of = nearest_buckets(np.concatenate([image_sizes(part.table) for part in parts.values()]), buckets)
+    if split.training and options.drop_last:  # which would drop a small bucket whole, in every epoch
+        return without_small_buckets(bucket_of, buckets, options.batch_size)
+    return bucket_of
+
+
+def order(options: Options, dataset: Samples, training: bool, default_weights: Any) -> Order:
     table = dataset.table
-    plain = Order(len(table), bucket_of=getattr(dataset, "bucket_of", None), blocks=blocks_of(table))
+    in_order = Order(len(table), bucket_of=dataset.bucket_of, blocks=blocks_of(table))
     if not training:
-        return plain
-    if options.drop_last and plain.bucket_of is not None:
-        counts = np.bincount(plain.bucket_of)
-        if never := counts[counts < options.batch_size].sum():
-            log.warning("drop_last=True leaves out %d samples in every epoch: their buckets fill no batch.", never)
+        return in_order
     if options.sample_weights is not None:
-        return replace(plain, shuffle=True, weights=sample_weights(options.sample_weights, table))
+        return replace(in_order, shuffle=True, weights=sample_weights(options.sample_weights, table))
     if isinstance(options.sampler, str):
-        return replace(plain, shuffle=True, weights=balanced(table))
+        return replace(in_order, shuffle=True, weights=balanced(table))
     if options.sampler is None:
-        return replace(plain, shuffle=options.shuffle)
-    if plain.blocks:
+        return replace(in_order, shuffle=options.shuffle, weights=default_weights)
+    if in_order.blocks:
         raise OptionError(
             "A sampler of your own would read remote data at random. Use sample_weights, or copy it here."
         )
-    return replace(plain, draw=TorchSampler(options.sampler, dataset))
-
-
-def common_size(table: Table) -> Size | None:
-    """The size of the images, if a sample of them agree on one."""
-    rows = table.rows_at(np.linspace(0, len(table) - 1, _SIZES_TO_LOOK_AT).astype(np.int64))
-    column = table.images[IMAGE]
-    found = np.array([column.pixels.shape[1:3]]) if isinstance(column, Arrays) else _sizes_of(column, rows)
-    sizes = {(height, width) for height, width in found.tolist()} - {(1, 1)}
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def _check_masks(table: Table, mask_format: MaskFormat) -> None:
-    """Black-and-white masks would train on nothing but background, with their objects ignored."""
-    counts, judged = np.zeros(256, np.int64), 0
-    chosen = np.random.default_rng(0).choice(len(table), min(len(table), _MASKS_TO_LOOK_AT), replace=False)
-    for row in table.rows_at(chosen).tolist():
-        with suppress(OSError, ValueError, SyntaxError):  # loading will report it
-            if (ids := mask_format.decode(table.images[MASK].read(row)).pixels[..., 0]).any():
-                counts, judged = counts + np.bincount(ids.ravel(), minlength=256), judged + 1
-        if judged == _MASKS_TO_JUDGE:
-            break
-    between = counts[1:255]
-    # Smoothed edges leave many other values, each on few pixels.
-    if counts[255] and (not between.any() or (np.count_nonzero(between) > 16 and between.max() < counts[255] / 20)):
-        raise DataError(
-            f"Masks such as {table.images[MASK].name(0)} are black and white, and 255 is not a class id. "
-            "Set mask_values={0: 0, 255: 1}, or {0: 0, 255: 255} if 255 does mean ignore."
-        )
-
-
-def _image_sizes(table: Table) -> Rows:
-    rows = np.array_split(table.rows_at(np.arange(len(table))), -(-len(table) // 256))
-    read = partial(_sizes_of, table.images[IMAGE])
-    with ThreadPoolExecutor(8) as pool:  # storage may be slow to answer
-        return np.concatenate(list(track(pool.map(read, rows), "Reading image sizes", len(rows))))
-
-
-def _sizes_of(column: ImageColumn, rows: Rows) -> Rows:
-    sizes = np.ones((len(rows), 2), np.int64)  # a bad file counts as square, and loading reports it
-    for size, row in zip(sizes, rows.tolist(), strict=True):
-        for limit in (_HEADER_BYTES, None):
-            with suppress(Exception):
-                size[:] = image_size(column.read(row, limit))
-                break
-    return sizes
+    return replace(in_order, draw=TorchSampler(options.sampler, dataset))

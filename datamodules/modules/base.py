@@ -1,309 +1,323 @@
 """The one LightningDataModule. A module for a kind of data says how to read it, and inherits all the rest."""
 
-import logging
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from PIL import Image
 
-from datamodules.cache.pixels import PixelCache
 from datamodules.collate import Collate
-from datamodules.errors import DataError, OptionError
-from datamodules.kernel.passes import Form
+from datamodules.errors import DataError, OptionError, suggest, summarize
 from datamodules.loading.batches import BatchMaker
-from datamodules.loading.context import Job
-from datamodules.loading.loader import Loader
-from datamodules.loading.on_device import OnDevice
+from datamodules.loading.on_device import stopping_at_bytes
+from datamodules.loading.parts import UserSteps
 from datamodules.loading.plans import Plan, TablePlan
 from datamodules.loading.samples import Samples
 from datamodules.loading.stream import StreamPlan
 from datamodules.modules import assembly
-from datamodules.modules.configured import Configured
 from datamodules.modules.preview import draw_batch
-from datamodules.options import Options, height_and_width
-from datamodules.sampling.order import Order
-from datamodules.splits.assignment import SPLITS
-from datamodules.splits.catalogue import CATALOGUE_OPTIONS, Catalogue
-from datamodules.splits.fingerprint import is_resplit
-from datamodules.table import Stream, Table
-from datamodules.table.fields import IMAGE, LABEL
-from datamodules.table.skipped import Skipped
-from datamodules.training.checkpoint import state_in_checkpoint
-from datamodules.training.cursor import Cursor, is_our_state
-from datamodules.training.train_loader import TrainLoader
-from datamodules.transforms.default_recipes import DefaultRecipe
-from datamodules.transforms.recipe import Recipe, parse
+from datamodules.modules.reading import Reading
+from datamodules.table.fields import LABEL
+from datamodules.table.split import Role, Split
+from datamodules.training.checkpoint import check_not_trained_on
+from datamodules.training.context import TrainerContext
+from datamodules.training.cursor import is_our_state
+from datamodules.training.loaders import SplitLoader, TrainLoader
 
-log = logging.getLogger(__name__)
-
-AnyLoader = TypeVar("AnyLoader", bound=Loader)
+Loaders = SplitLoader | dict[str, SplitLoader]
+Datasets = Samples | dict[str, Samples] | None
 
 
 @dataclass(eq=False, repr=False)
-class DataModule(Configured):
-    """Subclasses are dataclasses that add their own arguments and implement `read`. `Options` lists the rest."""
+class DataModule(Reading):
+    """The base of every module. A subclass is a dataclass that adds its own arguments, and implements `read`.
 
-    usual_tuple: ClassVar[tuple[str, ...] | None] = None
-    read_with: ClassVar[Sequence[str]] = CATALOGUE_OPTIONS  # options whose change means reading the data again
+    Args:
+        batch_size: Samples in a batch, on each rank.
 
-    def read(self) -> Mapping[str, Table | Stream]:
-        """The data's own splits, under the names "train", "val", "test" and "predict"."""
-        raise NotImplementedError
-
-    def usual(self, table: Table) -> DefaultRecipe | None:
-        """The recipes to use where the user gives no transform."""
-        return DefaultRecipe.for_fields(table.columns)
+    Example:
+        >>> @dataclass(eq=False, repr=False)
+        ... class Listed(DataModule):
+        ...     paths: list[str]
+        ...     def read(self):
+        ...         paths = pa.array(self.paths)
+        ...         return {"train": Table({"id": unique_ids(paths), "image": Files(".", paths)})}
+    """
 
     def __post_init__(self) -> None:
+        self._loaded_state: Mapping[str, Any] | None = None
+        self._datasets: dict[tuple[str, Role], tuple[Split, Samples]] = {}
         super().__post_init__()
-        self._trained_classes: list[str] | None = None
-        self._start_job()
-        self._forget()
-
-    def _forget(self) -> None:
-        self._catalogue: Catalogue | None = None
-        self._setting_up = False
-        self._datasets: dict[str, Samples] = {}
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-
-    def setup(self, stage: str | None = None) -> None:
-        """Read and split the data. Every stage gets all the splits, so later calls have nothing to do."""
-        if self._catalogue is None:
-            self.check_options()
-            self._adopt(self._read_catalogue())
-        self._job.agree(self._ready().fingerprint, again=self._job.trainer is not None)
-        trainer, cursor = self._job.trainer, self._cursor
-        if trainer and stage == "fit" and cursor.loop and cursor.loop.belongs_to(trainer):
-            cursor.load_state_dict(self.state_dict())  # a second fit goes on as a resumed one would
-
-    def teardown(self, stage: str | None = None) -> None:
-        for loader in self._loaders:
-            loader.close()
-        self.skipped.report()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
 
     def train_dataloader(self) -> TrainLoader:
-        parts = self._loader_parts("train")
-        return self._tracked(TrainLoader(self._cursor, self._ready().fingerprint, *parts))
+        """Each pass is a new epoch, and `state_dict` has the place in it."""
+        return TrainLoader(*self._loader_arguments(self._split("train")))
 
-    def val_dataloader(self) -> Loader | list[Loader]:
-        """An empty list, which turns validation off, if there is no such split."""
-        return self.dataloader("val") if "val" in self.tables else []
+    def val_dataloader(self) -> Loaders | list[SplitLoader]:
+        """A dict for named sets. If there is no such split, an empty list, which turns validation off."""
+        return self._loaders(Role.VAL) if self.catalogue.with_role(Role.VAL) else []
 
-    def test_dataloader(self) -> Loader:
-        return self.dataloader("test")
+    def test_dataloader(self) -> Loaders:
+        """A dict for named sets."""
+        return self._loaders(Role.TEST)
 
-    def predict_dataloader(self) -> Loader:
+    def predict_dataloader(self) -> Loaders:
         """Goes through the data given for prediction, or else test, or else val, or else all of it."""
-        return self.dataloader("predict")
+        return self._loaders(Role.PREDICT)
 
-    def dataloader(self, split: str) -> Loader:
-        """A loader whose every pass is the same. For train, that is the first epoch."""
-        return self._tracked(Loader(*self._loader_parts(split)))
+    def dataloader(self, split: str, augment: bool = True) -> SplitLoader:
+        """A loader whose every pass is the same. For train, that is the first epoch.
 
-    @property
-    def tables(self) -> Mapping[str, Table]:
-        """The samples of each split. A stream's table has its columns, but no rows."""
-        return self._ready().tables
+        Args:
+            split: "train", "val", "test" or "predict", or a named set such as "val/shifted".
+            augment: False gives the training set as evaluation would get it: each sample once, in order.
 
-    @property
-    def streams(self) -> Mapping[str, Stream]:
-        """The splits whose length is unknown."""
-        return self._ready().streams
+        Example:
+            >>> features = torch.cat([model(images) for images, _ in data.dataloader("train", augment=False)])
+        """
+        return SplitLoader(*self._loader_arguments(self._split(split, augment)))
 
-    @property
-    def train_dataset(self) -> Samples | None:
-        return self._dataset_if_ready("train")
+    def dataset(self, split: str, augment: bool = True) -> Samples:
+        """An ordinary torch dataset.
 
-    @property
-    def val_dataset(self) -> Samples | None:
-        return self._dataset_if_ready("val")
+        Args:
+            split: As for `dataloader`.
+            augment: Likewise.
 
-    @property
-    def test_dataset(self) -> Samples | None:
-        return self._dataset_if_ready("test")
+        Example:
+            >>> image, label = data.dataset("val")[0]
+        """
+        return self._dataset(self._split(split, augment))
 
     @property
-    def predict_dataset(self) -> Samples | None:
-        return self._dataset_if_ready("predict")
+    def train_dataset(self) -> Datasets:
+        """None if there is no such split, or if it is a stream."""
+        return self._datasets_for(Role.TRAIN)
 
     @property
-    def num_classes(self) -> int | None:
-        classes = self._ready().classes
-        return None if classes is None else len(classes)
+    def val_dataset(self) -> Datasets:
+        """As `train_dataset`, or a dict for named sets."""
+        return self._datasets_for(Role.VAL)
 
     @property
-    def skipped(self) -> Skipped:
-        """This rank's bad samples under `on_error="skip"`: the reason for each id."""
-        return self._job.skipped
+    def test_dataset(self) -> Datasets:
+        """As `val_dataset`."""
+        return self._datasets_for(Role.TEST)
+
+    @property
+    def predict_dataset(self) -> Datasets:
+        """As `val_dataset`."""
+        return self._datasets_for(Role.PREDICT)
+
+    def first_batch(self, split: str = "train", **options: Any) -> Any:
+        """A batch to look at, made in the caller with no cache, ranks or device. One rank alone may ask for it.
+
+        Args:
+            split: As for `dataloader`.
+            **options: Other values for options that do not concern reading or splitting.
+
+        Example:
+            >>> images, labels = data.first_batch(batch_size=4)
+        """
+        return next(iter(self._loader_for_a_look(split, **options)))
+
+    def preview(self, split: str = "train", count: int = 16) -> Image.Image:
+        """A PIL image of a batch as the model gets it, with its labels, captions and masks.
+
+        Args:
+            split: As for `dataloader`.
+            count: How many samples to show.
+
+        Example:
+            >>> data.preview().save("batch.png")
+        """
+        # Our own collate components may change the pictures, as Mix does; what others make could be anything.
+        given = assembly.given_collate(self, split == Role.TRAIN)
+        collate = given if type(given).__module__ == Collate.__module__ else Collate()
+        plain = {"as_tuple": None, "rename": None, "train_collate_fn": collate, "eval_collate_fn": collate}
+        loader = self._loader_for_a_look(split, batch_size=count, eval_batch_size=count, **plain)
+        return draw_batch(next(iter(loader)), loader.dataset)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict(self._ready().fingerprint, self._ready().classes)
+        """The class map, the place in the data, and what the data was. All are plain values."""
+        return {**self._context.cursor.state_dict(self.catalogue), "unsaved": sorted(self._unsaved)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the checkpoint's class map, and unless the Trainer is only evaluating, its place in the data."""
         if not is_our_state(state_dict):
             return
         self._use_classes(state_dict["classes"])
-        if self._job.trainer is None or self._job.trainer.state.fn == "fit":
-            self._cursor.load_state_dict(state_dict)
-        elif is_resplit(state_dict["data"], self._ready().fingerprint):
-            log.warning("The data is split otherwise than for the checkpoint, so this may score its training samples.")
+        self._loaded_state, trainer = state_dict, self._context.trainer
+        if trainer is None or trainer.state.fn == "fit":
+            self._context.cursor.load_state_dict(state_dict)
 
-    def preview(self, split: str = "train", count: int = 16) -> Image.Image:
-        """A PIL image of a batch as the model gets it, with its labels, captions and masks."""
-        # Our own collate components may change the pictures, as Mix does; what others make could be anything.
-        collate = self.collate_fn if type(self.collate_fn).__module__ == Collate.__module__ else Collate()
-        plain = {"as_tuple": None, "rename": None, "batch_size": count, "eval_batch_size": count}
-        return draw_batch(self.first_batch(split, collate_fn=collate, **plain), self.dataset(split))
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **options: Any) -> Self:
+        """The module that a checkpoint was trained with.
 
-    def first_batch(self, split: str = "train", **options: Any) -> Any:
-        """A batch to look at, made in the caller with no cache, ranks or device, and under other loading options."""
+        Args:
+            checkpoint_path: A path or URL.
+            *args: As in Lightning.
+            **options: Other values for options. Those that hold code, data or credentials must be given again.
+
+        Example:
+            >>> data = ImageFolderDataModule.load_from_checkpoint("last.ckpt", train_transform=transform)
+        """
+        module: Self = super().load_from_checkpoint(checkpoint_path, *args, **options)
+        if missing := [name for name in (module._loaded_state or {}).get("unsaved", ()) if name not in options]:
+            raise OptionError(
+                f"The checkpoint does not hold {summarize(missing)}, which its module had. Give that again, as in "
+                f"load_from_checkpoint(path, {missing[0]}=…), or give None to do without."
+            )
+        return module
+
+    def agree_with_ranks(self) -> None:
+        """Called on every rank when a Trainer starts: take rank 0's seed, and compare the data."""
+        self._context.forget_agreement()
+        self._context.agree(assembly.loader_config(self, True, None), self.catalogue.fingerprint)
+
+    def teardown(self, stage: str | None = None) -> None:
+        """End the workers, and list the samples that were skipped."""
+        if self._context.trainer:
+            self._loaded_state = None
+        self._context.close_loaders()
+        self.skipped.report()
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Lightning skips `teardown` then."""
+        self.teardown()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer" and value is not None:
+            self._meet(value)
+        super().__setattr__(name, value)
+
+    def _meet(self, trainer: Any) -> None:
+        """Lightning sets `trainer` before any hook of a run, even for a subclass that overrides them all."""
+        if type(trainer).__module__.startswith("pytorch_lightning"):
+            raise OptionError(
+                "This Trainer is from the pytorch_lightning package, which cannot be mixed with lightning's modules. "
+                "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
+            )
+        if trainer.state.fn == "fit" and self._context.has_trained:
+            self._catalogue = None  # each fit takes the data as it is then
+            self._context.has_trained = False
+        self._context.attach(trainer, self)
+
+    def _split(self, name: str, augment: bool = True) -> Split:
+        splits = self.catalogue.splits
+        if name in splits:
+            return replace(splits[name], role=Role.VAL) if splits[name].training and not augment else splits[name]
+        if name in (Role.VAL, Role.TEST) and not self.catalogue.with_role(Role(name)):
+            raise DataError(f"{type(self).__name__} has no {name} split. Give {name} data, or set {name}_split.")
+        raise DataError(f"{type(self).__name__} has no {name} split. {suggest(name, splits)}")
+
+    def _loaders(self, role: Role) -> Loaders:
+        splits = self.catalogue.with_role(role)
+        if not any(split.set_name for split in splits):
+            return self.dataloader(role.value)
+        return {split.set_name or role.value: self.dataloader(split.name) for split in splits}
+
+    def _datasets_for(self, role: Role) -> Datasets:
+        splits = [split for split in self.catalogue.with_role(role) if split.stream is None]
+        if not any(split.set_name for split in splits):
+            return self._dataset(splits[0]) if splits else None
+        return {split.set_name or role.value: self._dataset(split) for split in splits}
+
+    def _dataset(self, split: Split) -> Samples:
+        made = self._datasets.get((split.name, split.role))
+        if made is None or made[0].table is not split.table:
+            made = self._datasets[split.name, split.role] = split, self._samples(split)
+        return made[1]
+
+    def _samples(self, split: Split) -> Samples:
+        modules, leaves, training = self.part_modules(), split.table.leaves, split.training
+        recipes = {prefix: modules[prefix].default_recipe(leaf) for prefix, leaf in leaves.items()}
+        buckets = assembly.bucket_sizes(self, split, next(iter(recipes.values())))
+        output = assembly.output_format(self, split, self.catalogue, self.default_tuple(split), self.shows_ids)
+        steps = assembly.user_steps(self, training) if split.table.parts else UserSteps()
+        trained_on = self.tables[Role.TRAIN].leaves if Role.TRAIN in self.tables else {}
+        parts = {
+            prefix: assembly.part(
+                modules[prefix],
+                leaf,
+                training,
+                recipe=recipes[prefix],
+                trained_on=trained_on.get(prefix),
+                buckets=buckets,
+                output=None if steps.sample_transforms else output,
+                collate=self._collate(training),
+            )
+            for prefix, leaf in leaves.items()
+        }
+        bucket_of = assembly.buckets_of(self, split, parts, buckets)
+        return Samples(split.table, parts, output, steps, assembly.tokenizer_of(list(modules.values())), bucket_of)
+
+    def _collate(self, training: bool) -> Any:
+        collate = assembly.given_collate(self, training)
+        return (
+            collate.for_split(training, self.num_classes, self.ignore_index)
+            if isinstance(collate, Collate)
+            else collate
+        )
+
+    def _loader_arguments(self, split: Split) -> tuple[Any, ...]:
+        split = self._under_the_checkpoint(split)
+        dataset, training = self._dataset(split), split.training
+        if split.table.images and LABEL in (dataset.output.as_tuple or ()) and LABEL not in split.table.columns:
+            raise DataError(
+                f"The {split.name} images, such as {split.table.id(0)!r}, have no labels. Put them in a folder for "
+                "each class, or set as_tuple=None to do without."
+            )
+        config = assembly.loader_config(self, training, assembly.cache_config(self, self.catalogue))
+        plan: Plan
+        if split.stream is None:
+            weights = self.default_weights(split.table) if training else None
+            plan = TablePlan(config, assembly.order(self, dataset, training, weights))
+        elif training and (self.sampler is not None or self.sample_weights is not None):
+            raise OptionError("A stream can only be read in order, so it takes no sampler or sample_weights.")
+        else:
+            plan = StreamPlan(config, split.stream)
+        given, unfinished = self._collate(training), None
+        collate = self.default_collate() if given is None else given
+        if self.normalize_on_device:
+            dataset, unfinished = stopping_at_bytes(dataset, collated_by_user=type(collate) is not Collate)
+        shared = not training and self.collate_fn is not None and self.eval_collate_fn is None
+        return split, self.catalogue, plan, BatchMaker(dataset, collate, config.skip, shared, unfinished), self._context
+
+    def _under_the_checkpoint(self, split: Split) -> Split:
+        """With the class map of a checkpoint that is evaluated, which must not have been trained on these samples."""
+        trainer = self._context.trainer
+        if self._loaded_state is None:  # Lightning hands over only state that a module of this very class saved
+            for state in self._context.evaluated_states()[:1]:
+                self.load_state_dict(state)
+        split = replace(split, table=self.tables[split.name])
+        is_resuming = trainer.state.fn == "fit" if trainer else self.on_data_change == "restart_epoch"
+        is_scored = Role.of(split.name) in (Role.VAL, Role.TEST)
+        if self._loaded_state and is_scored and not is_resuming and not self.allow_trained_samples:
+            check_not_trained_on(split, self.catalogue, self._loaded_state)
+        return split
+
+    def _loader_for_a_look(self, split: str, **options: Any) -> SplitLoader:
         alone = {"rank": 0, "world_size": 1, "num_workers": 0, "drop_last": False, "cache": False, "cache_dir": None}
-        twin = self.with_options(**alone, pin_memory=False, normalize_on_device=False, **options)
-        twin._catalogue = self._ready()
+        twin = self.with_options(**{**alone, "pin_memory": False, "normalize_on_device": False, **options})
+        vars(twin).update(_catalogue=self.catalogue, _loaded_state=None)  # a copy of our own, so it need not read again
         loader = twin.dataloader(split)
         loader.announces = False
-        return next(iter(loader))
-
-    def dataset(self, split: str) -> Samples:
-        if split not in self.tables:
-            remedy = f"Give {split} data, or set {split}_split." if split in ("val", "test") else "Give it some."
-            raise DataError(f"{type(self).__name__} has no {split} split. {remedy}")
-        if split not in self._datasets:
-            self._datasets[split] = self._samples(split, self.tables[split])
-        return self._datasets[split]
-
-    def _samples(self, split: str, table: Table) -> Samples:
-        shaping = assembly.shaping(self, table, split, None if split == "predict" else self.usual_tuple)
-        return assembly.samples(self, table, shaping, self._transform(split, table), self._usual_size(table), Form.PIL)
-
-    def _transform(self, split: str, table: Table) -> Any:
-        training = split == "train"
-        own, other = (self.train_transform, self.eval_transform)[:: 1 if training else -1]
-        if own is not None or (usual := self.usual(table)) is None:
-            return own
-        native = partial(assembly.common_size, table) if len(table) and IMAGE in table.images else None
-        return usual.transform(training, height_and_width(self.image_size), other, not self.buckets, native)
-
-    def _usual_size(self, table: Table) -> tuple[int, int]:
-        return height_and_width(self.image_size) or (self.usual(table) or DefaultRecipe()).size
-
-    def _collate(self, split: str) -> Any:
-        collate = Collate() if self.collate_fn is None else self.collate_fn
-        if isinstance(collate, Collate):
-            return collate.for_split(split == "train", self.num_classes, self.ignore_index)
-        return collate
-
-    def _order(self, split: str, dataset: Samples) -> Order:
-        return assembly.order(self, dataset, split == "train")
-
-    def _loader_parts(self, split: str) -> tuple[Any, ...]:
-        trainer = self._job.trainer
-        if trainer and trainer.ckpt_path and trainer.state.fn != "fit":
-            # Lightning hands over only state that a module of this very class saved.
-            state = state_in_checkpoint(trainer.ckpt_path)
-            if self._trained_classes is None or state.get("classes") != self._trained_classes:
-                self.load_state_dict(state)
-        dataset, training = self.dataset(split), split == "train"
-        if dataset.table.images and LABEL in (dataset.shaping.as_tuple or ()) and LABEL not in dataset.table.columns:
-            raise DataError(
-                f"The {split} images, such as {dataset.table.id(0)!r}, have no labels. Put them in a folder for each "
-                "class, or set as_tuple=None to do without."
-            )
-        batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
-        plan: Plan
-        if split in self.streams:
-            if training and (self.sampler is not None or self.sample_weights is not None):
-                raise OptionError("A stream can only be read in order, so it takes no sampler or sample_weights.")
-            plan = StreamPlan(self._job, batch_size, training, self.streams[split])
-        else:
-            plan = TablePlan(self._job, batch_size, training, dataset, self._order(split, dataset))
-        finish = None
-        if self.normalize_on_device:
-            finish = OnDevice(dataset, partial(getattr, self._job, "device"), self.collate_fn is not None)
-            dataset = finish.samples
-        return split, plan, BatchMaker(dataset, self._collate(split), self.skipped.allowed), self._cache, finish
-
-    def _tracked(self, loader: AnyLoader) -> AnyLoader:
-        self._loaders.add(loader)
         return loader
 
-    def _cache(self) -> PixelCache | None:
-        columns = {id(column): column for table in self._image_tables() for column in table.images.values()}
-        first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
-        images = sum(len(column) or 1 << 20 for column in columns.values())
-        # Another size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
-        given = [Recipe.of(parse(each)).fixed_size for each in (self.train_transform, self.eval_transform)]
-        sizes = [size for size in (height_and_width(self.image_size), *given) if size]
-        return self._job.cache(f"{type(self).__name__} from {first}, at {sizes or 'the usual size'}", images)
-
-    def _image_tables(self) -> list[Table]:
-        return list(self.tables.values())
-
-    def _read_catalogue(self) -> Catalogue:
-        return Catalogue.of(self.read(), self, self._given_classes, self.skipped)
-
-    def _adopt(self, catalogue: Catalogue) -> None:
-        self._catalogue, self._datasets = catalogue.under(self._trained_classes), {}
-        vars(self)["classes"] = self._catalogue.classes
-
-    def _use_classes(self, classes: Sequence[str] | None) -> None:
-        self._trained_classes = None if classes is None else list(classes)
-        if self._catalogue and self._trained_classes not in (None, self.classes):
-            self._adopt(self._catalogue)
-
-    def _ready(self) -> Catalogue:
-        # A subclass's setup may use the data before it calls ours, or never call ours.
-        if self._catalogue is None and not self._setting_up:
-            self._setting_up = True
-            try:
-                self.prepare_data()
-                self.setup(None)
-            finally:
-                self._setting_up = False
-        if self._catalogue is None:
-            DataModule.setup(self)
-        assert self._catalogue
-        return self._catalogue
-
-    def _dataset_if_ready(self, split: str) -> Samples | None:
-        return self.dataset(split) if self._catalogue and split in self.tables.keys() - self.streams.keys() else None
-
-    def _start_job(self) -> None:
-        self._job = Job(self, partial(getattr, self, "trainer"))
-        self._cursor = Cursor()
-
     def _option_changed(self, name: str) -> None:
-        self._datasets, self.skipped.allowed = {}, self.on_error == "skip"
-        if name in self.read_with or not hasattr(Options, name):
-            self._catalogue = None
+        self._datasets = {}
+        super()._option_changed(name)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__({**self.__getstate__(), "trainer": None})
-        twin._start_job()
+        twin = Reading.__new__(type(self))
+        fresh = {"trainer": None, "_context": TrainerContext(), "_hparams": copy.copy(self.hparams)}
+        twin.__setstate__(self.__getstate__() | fresh)
+        twin.skipped.allowed = self.skipped.allowed
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank reads the data again, which maps its indexes instead of copying them."""
-        return {**self.__dict__, **dict.fromkeys(("_catalogue", "_datasets", "_loaders"))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._forget()
-
-    def __str__(self) -> str:
-        tables = self._catalogue.tables if self._catalogue else {}
-        sizes = ", ".join(f"{split} {len(table) or 'a stream'}" for split, table in tables.items())
-        return f"{type(self).__name__}({sizes or 'not set up yet'})"
-
-
-def given_splits(module: DataModule) -> dict[str, Any]:
-    """What a module was given as `train`, `val`, `test` and `predict`."""
-    return {split: data for split in (*SPLITS, "predict") if (data := getattr(module, split)) is not None}
+        return {**self.__dict__, "_catalogue": None, "_datasets": {}, "_is_setting_up": False, "_is_reading": False}

@@ -1,28 +1,36 @@
 """Datasets from the Hugging Face hub, from disk, or in hand."""
 
-import logging
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from datamodules.errors import OptionError, suggest, summarize
-from datamodules.loading.items import gives_pil_images
 from datamodules.modules.base import DataModule
+from datamodules.modules.reading import named_splits
 from datamodules.sources.huggingface.datasets import folder_of, load, read_dataset, reject_unread_pictures
 from datamodules.sources.huggingface.streams import read_stream
 from datamodules.sources.naming import ColumnMap, split_named
 from datamodules.table import Stream, Table
-from datamodules.transforms.default_recipes import DefaultRecipe
-
-log = logging.getLogger(__name__)
+from datamodules.table.split import Role
 
 
 @dataclass(eq=False, repr=False)
 class HuggingFaceDataModule(DataModule):
-    """`path` is a hub name, a folder, a builder script that ends in .py, or a Dataset or DatasetDict.
+    """A dataset of the `datasets` library. Its images are decoded by us, not by the library.
 
-    `splits` maps our splits to the dataset's, where their names do not tell. `load_options` go to `load_dataset`.
+    Args:
+        path: A hub name, a folder, a builder script that ends in .py, or a Dataset or DatasetDict.
+        name: The dataset's configuration.
+        streaming: Whether to read it as a stream, without downloading it first.
+        columns: The column of each field whose name does not tell, or None to leave a field unset.
+        splits: The dataset's name for each of our splits, where those do not tell. val and test may be dicts of names.
+        load_options: Further arguments for `load_dataset`.
+        shuffle_buffer: How many samples of a stream are mixed at a time.
+
+    Example:
+        >>> data = HuggingFaceDataModule("ethz/food101", splits={"train": "train", "test": "validation"})
     """
 
     path: Any
@@ -30,12 +38,14 @@ class HuggingFaceDataModule(DataModule):
     streaming: bool = False
     columns: ColumnMap | None = None
     _: KW_ONLY
-    splits: Mapping[str, str] | None = None
+    splits: Mapping[str, str | Mapping[str, str]] | None = None
     load_options: Mapping[str, Any] | None = None
     shuffle_buffer: int = 1000
 
+    read_with: ClassVar[Sequence[str]] = ("shuffle",)
+
     def prepare_data(self) -> None:
-        if not self._catalogue and not self.streaming:
+        if not self.is_set_up and not self.streaming:
             load(self.path, self.name, False, self.load_options or {})
 
     def read(self) -> dict[str, Table | Stream]:
@@ -43,27 +53,30 @@ class HuggingFaceDataModule(DataModule):
         folder = folder_of(self.path, self.load_options or {})
         if folder and any(each.info.builder_name == "imagefolder" for each in datasets.values()):
             reject_unread_pictures(folder, self.skipped)
-        names = self._names(list(datasets))
-        return {split: self._read(datasets[name], split, folder) for split, name in names.items()}
+        names = self._given_names(list(datasets)) if self.splits else _told_by_names(list(datasets))
+        return {split: self._read(datasets[name], Role.of(split).value, folder) for split, name in names.items()}
 
-    def usual(self, table: Table) -> DefaultRecipe | None:
-        return super().usual(table) if table.images or gives_pil_images(table) else None
-
-    def _read(self, dataset: Any, split: str, folder: Path | None) -> Table | Stream:
+    def _read(self, dataset: Any, role: str, folder: Path | None) -> Table | Stream:
         if hasattr(dataset, "__len__"):
-            return read_dataset(dataset, split, self.columns, folder, self.skipped)
-        buffer = self.shuffle_buffer if self.shuffle and split == "train" else 0
-        return read_stream(dataset, split, self.columns, self._given_classes, self.label_type, buffer)
+            return read_dataset(dataset, role, self.columns, folder, self.skipped)
+        buffer = self.shuffle_buffer if self.shuffle and role == Role.TRAIN else 0
+        return read_stream(dataset, role, self.columns, self.given_classes, self.label_type, buffer)
 
-    def _names(self, present: list[str]) -> Mapping[str, str]:
-        for split, name in (self.splits or {}).items():
-            if name not in present or split_named(split) != split:
+    def _given_names(self, present: list[str]) -> dict[str, str]:
+        names = named_splits(self.splits or {}, self.is_named_sets)
+        for split, name in names.items():
+            if name not in present or split.partition("/")[0] not in list(Role):
                 raise OptionError(f"splits cannot map {split!r} to {name!r}. {suggest(name, present)}")
-        names = self.splits or {ours: name for name in reversed(present) if (ours := split_named(str(name)))}
-        if not names and len(present) == 1:
-            return {"train": present[0]}
-        if not self.splits and (unused := [name for name in present if name not in names.values()]):
-            log.warning(
-                "The dataset's split %s is not used; name the ones that you want in splits=.", summarize(unused)
-            )
         return names
+
+
+def _told_by_names(present: list[str]) -> dict[str, str]:
+    names = {ours: name for name in reversed(present) if (ours := split_named(str(name)))}
+    if not names and len(present) == 1:
+        return {"train": present[0]}
+    if unused := [name for name in present if name not in names.values()]:
+        raise OptionError(
+            f"The dataset's split {summarize(unused)} would go unused. Name those that you want, as in "
+            f"splits={json.dumps(names or {'train': unused[0]})}."
+        )
+    return names

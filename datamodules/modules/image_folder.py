@@ -1,20 +1,20 @@
 """Images in a folder for each class."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from datamodules.errors import OptionError
-from datamodules.loading.items import gives_pil_images
 from datamodules.modules.base import DataModule
+from datamodules.modules.reading import CLASSES
 from datamodules.sources import listing
 from datamodules.sources.folder import read_folder
 from datamodules.system.files import PathLike
 from datamodules.table import Files, Items, Table
-from datamodules.table.fields import FIELDS, IMAGE, LABEL
-from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.table.fields import IMAGE, ITEM, LABEL
+from datamodules.table.split import Role, Split
 
 
 @dataclass(init=False, eq=False, repr=False)
@@ -26,17 +26,23 @@ class _Rooted:
 class ImageFolderDataModule(DataModule, _Rooted):
     """Reads `root/<class>/…`, `root/{train,val,test}/<class>/…`, or a flat folder for prediction.
 
-    `classes` picks folders and orders them. `loader`, `extensions` and `is_valid_file` are as in torchvision's
-    DatasetFolder.
+    Args:
+        root: The folder.
+        classes: The class folders to use, in the order of their indices. None takes all, sorted.
+        loader: Reads a file, given its path, in place of our decoding.
+        extensions: The suffixes of the files to use.
+        is_valid_file: Says whether to use a file, given its path.
+
+    Example:
+        >>> data = ImageFolderDataModule("photos", batch_size=64, image_size=224)
+        >>> images, labels = next(iter(data.train_dataloader()))
     """
 
-    classes: Sequence[str] | None = field(default=None, kw_only=False)
+    classes: Sequence[str] | None = CLASSES
     _: KW_ONLY
     loader: Callable[[str], Any] | None = None
     extensions: str | Sequence[str] | None = None
     is_valid_file: Callable[[str], bool] | None = None
-
-    usual_tuple: ClassVar[tuple[str, ...]] = (IMAGE, LABEL)
 
     def read(self) -> dict[str, Table]:
         if self.extensions is not None and self.is_valid_file is not None:
@@ -47,19 +53,18 @@ class ImageFolderDataModule(DataModule, _Rooted):
             accepts = partial(_has_suffix, tuple(f".{each.lower().lstrip('.')}" for each in given))
         elif is_valid_file := self.is_valid_file:
             accepts = partial(_is_valid, is_valid_file)
-        tables = read_folder(listing.existing_folder(self.root), accepts, self._given_classes)
+        tables = read_folder(listing.existing_folder(self.root), accepts, self.given_classes)
         return {split: self._with_loader(table) for split, table in tables.items()}
 
-    def usual(self, table: Table) -> DefaultRecipe | None:
-        return DefaultRecipe() if self.loader is None or gives_pil_images(table) else None
+    def default_tuple(self, split: Split) -> tuple[str, ...] | None:
+        return None if split.role is Role.PREDICT else (IMAGE, LABEL)
 
     def _with_loader(self, table: Table) -> Table:
         files = table.columns[IMAGE]
         if self.loader is None or not isinstance(files, Files):
             return table
-        return table.with_column(IMAGE, None).with_column(
-            FIELDS, Items(_Loaded(files, self.loader), "loader", files.name)
-        )
+        items = Items(_Loaded(files, self.loader), "loader", files.name, function=self.loader)
+        return replace(table.with_column(IMAGE, None).with_column(ITEM, items), originals=files)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.modules.base import DataModule, given_splits
+from datamodules.modules.base import DataModule
 from datamodules.sources import listing
 from datamodules.sources.manifest.reader import SUFFIXES, Manifest
 from datamodules.sources.manifest.split_column import own_splits
@@ -13,19 +13,30 @@ from datamodules.sources.text import ENCODING
 from datamodules.system.files import PathLike
 from datamodules.system.storage import Locations, find_files
 from datamodules.table import Table
+from datamodules.table.split import Role
 
 
 @dataclass(eq=False, repr=False)
 class ManifestDataModule(DataModule):
     """Reads `path, label` lines, CSV, TSV, JSON, JSON Lines, COCO's captions or Parquet.
 
-    Paths start from `root`, or else from the manifest's folder. `columns` maps a field to the column that holds it.
-    `storage_options` go to fsspec, for Parquet behind a URL.
+    Args:
+        train: The manifest for training: a file, a list, a glob or a brace pattern.
+        val: The same for validation, or a dict of them by name.
+        test: The same for testing, or a dict of them by name.
+        predict: The same for prediction.
+        root: The folder that paths start from. None is the manifest's own.
+        columns: The column of each field whose name does not tell, or None to leave a field unset.
+        encoding: Of a manifest that is text.
+        storage_options: For fsspec, where Parquet is behind a URL.
+
+    Example:
+        >>> data = ManifestDataModule("labels.csv", columns={"label": "species"})
     """
 
     train: Locations | None = None
-    val: Locations | None = None
-    test: Locations | None = None
+    val: Locations | Mapping[str, Locations] | None = None
+    test: Locations | Mapping[str, Locations] | None = None
     predict: Locations | None = None
     root: PathLike | None = None
     columns: Mapping[str, Any] | None = None
@@ -35,23 +46,25 @@ class ManifestDataModule(DataModule):
 
     def prepare_data(self) -> None:
         """Index large manifests, so that the ranks need not."""
-        if not self._catalogue:
-            for split, given in given_splits(self).items():
-                self._manifest(split, given).index()
+        if not self.is_set_up:
+            for split, given in self.given_splits().items():
+                self.manifest(split, given).index()
 
     def read(self) -> dict[str, Table]:
-        given = given_splits(self)
-        tables = {split: self._manifest(split, each).read(self.skipped) for split, each in given.items()}
+        given = self.given_splits()
+        tables = {split: self.manifest(split, each).read(self.skipped) for split, each in given.items()}
         if "train" not in tables or (self.columns or {}).get("split", "") is None:
             return tables
         own = own_splits(tables.pop("train"))
-        if twice := [split for split in own if given.get(split, self.train) != self.train]:
+        if twice := [Role.of(split) for split, each in given.items() if Role.of(split) in own and each != self.train]:
             raise DataError(
                 f"The split column of {self.train} has {twice[0]} rows, but {twice[0]}= names other data. "
                 f'Leave {twice[0]}= out, or set columns={{"split": None}} to use all the rows for training.'
             )
         return tables | own
 
-    def _manifest(self, split: str, given: Locations) -> Manifest:
+    def manifest(self, split: str, given: Locations) -> Manifest:
+        """The reader of what was given for a split."""
         root = None if self.root is None else listing.existing_folder(self.root)
-        return Manifest(*find_files(given, SUFFIXES, self.storage_options), split, root, self.columns, self.encoding)
+        files, folder = find_files(given, SUFFIXES, self.storage_options)
+        return Manifest(files, folder, Role.of(split).value, root, self.columns, self.encoding)

@@ -15,7 +15,13 @@ from datamodules.table import Table
 class PairedImageDataModule(DataModule):
     """Matches `images/`, `conditioning_images/`, `masks/` and `prompts/` by stem, or captions beside their images.
 
-    `folders` maps a field to its folder where the name is another, and to None to leave a folder out.
+    Args:
+        root: The folder that holds those, or holds splits that do.
+        folders: The folder of each field whose name does not tell, or None to leave a folder out.
+        encoding: Of the caption files.
+
+    Example:
+        >>> data = PairedImageDataModule("scans", folders={"image": "photos", "mask": "labels"})
     """
 
     root: PathLike

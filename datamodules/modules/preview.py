@@ -11,10 +11,10 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from datamodules.errors import OptionError
-from datamodules.loading.mixture import PART, MixedSamples, as_fields
 from datamodules.loading.samples import Samples
 from datamodules.sources.naming import conventional
 from datamodules.table.fields import CONDITIONING, ID, IMAGE, LABEL, MASK, TEXT
+from datamodules.table.samples import as_fields
 
 _SIDE, _GAP, _LINE, _MOST_LINES = 208, 10, 18, 3
 _ROW_WIDTH = 4 * (_SIDE + _GAP)
@@ -35,15 +35,14 @@ def _has(values: Any, count: int) -> bool:
 
 
 def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image], str]:
-    source = dataset.parts[int(sample[PART])] if isinstance(dataset, MixedSamples) else dataset
-    pipelines = getattr(source, "pipelines", None)
-    image = _fit(as_pil(sample[IMAGE], pipelines[0].normalize if pipelines else None))
+    part = next(each for prefix, each in dataset.parts.items() if str(sample.get(ID, "")).startswith(prefix))
+    image = _fit(as_pil(sample[IMAGE], part.programs[0].normalize))
     pictures, notes = [image], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
     if sample.get(CONDITIONING) is not None:
         pictures.insert(0, _fit(as_pil(sample[CONDITIONING])))
     if sample.get(MASK) is not None:
         mask = np.asarray(sample[MASK]).squeeze()
-        ignored = getattr(getattr(source, "mask_format", None), "ignore_index", 255)
+        ignored = part.mask_format.ignore_index
         pictures.append(_overlay(image, mask, ignored))
         names = ["ignored" if id == ignored else _name(id, dataset.classes) for id in np.unique(mask).tolist()]
         notes.append(f"mask: {', '.join(names)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from datamodules.modules.base import DataModule
 from datamodules.sources import index
@@ -11,6 +11,7 @@ from datamodules.system.files import PathLike, absolute
 from datamodules.system.hashing import digest
 from datamodules.table import Arrays, Table
 from datamodules.table.fields import IMAGE, LABEL
+from datamodules.table.split import Role, Split
 from datamodules.transforms.default_recipes import DefaultRecipe
 
 _SMALL = DefaultRecipe(mean=(0.5,), std=(0.5,), area=None, flip=False, centre=1.0, exact=True)
@@ -24,7 +25,17 @@ _RECIPES = {
 
 @dataclass(eq=False, repr=False)
 class TorchvisionDataModule(DataModule):
-    """Keeps the official splits. `arguments` go to the dataset's class, such as EMNIST's `split`."""
+    """One of torchvision's classification sets, with its official splits.
+
+    Args:
+        name: Of the dataset's class, in any letter case.
+        root: The folder that it is kept in.
+        download: Whether to fetch it if it is not there.
+        arguments: For the dataset's class, such as EMNIST's `split`.
+
+    Example:
+        >>> data = TorchvisionDataModule("CIFAR10", "data", batch_size=256)
+    """
 
     name: str
     root: PathLike = "data"
@@ -32,11 +43,9 @@ class TorchvisionDataModule(DataModule):
     _: KW_ONLY
     arguments: Mapping[str, Any] | None = None
 
-    usual_tuple: ClassVar[tuple[str, ...]] = (IMAGE, LABEL)
-
     def prepare_data(self) -> None:
         # Opening a set may unpack archives too, as ImageNet does; two jobs must not do that at once.
-        if not self._catalogue:
+        if not self.is_set_up:
             with index.locked(f"{digest(absolute(self.root)):016x}"):
                 self._open(self.download)
 
@@ -45,7 +54,10 @@ class TorchvisionDataModule(DataModule):
         # STL-10's unlabelled images, and test sets whose labels are secret, have -1.
         return {split: table for split, table in tables.items() if table.take(LABEL).min() >= 0}
 
-    def usual(self, table: Table) -> DefaultRecipe:
+    def default_tuple(self, split: Split) -> tuple[str, ...] | None:
+        return None if split.role is Role.PREDICT else (IMAGE, LABEL)
+
+    def default_recipe(self, table: Table) -> DefaultRecipe:
         if not isinstance(images := table.columns.get(IMAGE), Arrays):
             return DefaultRecipe()
         return replace(_RECIPES.get(dataset_class(self.name).__name__, _SMALL), size=images.pixels.shape[1:3])

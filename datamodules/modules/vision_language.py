@@ -20,8 +20,21 @@ from datamodules.table.fields import IMAGE, TEXT
 class VisionLanguageDataModule(ManifestDataModule):
     """A row for each image and prompt of a manifest. The processor runs in the workers, on a whole batch at once.
 
-    `processor` is one, or its name. `prompts` lists those for every image, or names the column that has each image's
-    own. `processor_options` go to each call of the processor.
+    Args:
+        train: The manifest for training: a file, a list, a glob or a brace pattern.
+        val: The same for validation, or a dict of them by name.
+        test: The same for testing, or a dict of them by name.
+        predict: The same for prediction.
+        root: The folder that paths start from. None is the manifest's own.
+        columns: The column of each field whose name does not tell, or None to leave a field unset.
+        encoding: Of a manifest that is text.
+        storage_options: For fsspec, where Parquet is behind a URL.
+        processor: A `transformers` processor, or its name.
+        prompts: Those for every image, or the name of the column that has each image's own.
+        processor_options: For each call of the processor.
+
+    Example:
+        >>> data = VisionLanguageDataModule(predict="photos.csv", processor=processor, prompts=["What is this?"])
     """
 
     _: KW_ONLY
@@ -37,25 +50,23 @@ class VisionLanguageDataModule(ManifestDataModule):
             raise OptionError("The manifest has no prompts. List them in prompts=, or name their column there.")
         return tables
 
-    def usual(self, table: Table) -> None:
+    def default_recipe(self, table: Table) -> None:
         """The processor has its own."""
 
-    def _manifest(self, split: str, given: Locations) -> Manifest:
-        manifest = super()._manifest(split, given)
+    def manifest(self, split: str, given: Locations) -> Manifest:
+        manifest = super().manifest(split, given)
         if isinstance(self.prompts, str):
             return replace(manifest, columns={**(self.columns or {}), TEXT: self.prompts})
         return replace(manifest, prompts=self.prompts)
 
-    def _collate(self, split: str) -> Any:
-        if self.collate_fn is not None:
-            return super()._collate(split)
+    def default_collate(self) -> Collate:
         processor = self.processor
         if isinstance(processor, str):
             processor = require("transformers", "A processor").AutoProcessor.from_pretrained(processor)
         return Process(processor=processor, options=self.processor_options or {})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Process(Collate):
     """Replaces the images with the processor's output; ids, texts and metadata stay."""
 

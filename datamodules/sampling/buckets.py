@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from datamodules.sampling.steps import Layout
+from datamodules.sampling.steps import Batching
 from datamodules.table.columns import Rows
 
 Size = tuple[int, int]
@@ -32,19 +32,33 @@ def nearest_buckets(sizes: Rows, buckets: Sequence[Size]) -> Rows:
     return nearest
 
 
+def without_small_buckets(bucket_of: Rows, buckets: Sequence[Size], least: int) -> Rows:
+    """The samples of a bucket with fewer than `least` join the nearest that is in use, the smallest bucket first."""
+    ratios = np.log([width / height for height, width in buckets])
+    counts = np.bincount(bucket_of, minlength=len(buckets))
+    moved_to = np.arange(len(buckets))
+    while len(used := np.flatnonzero(counts)) > 1 and counts[used].min() < least:
+        small = used[counts[used].argmin()]
+        others = used[used != small]
+        nearest = others[np.abs(ratios[others] - ratios[small]).argmin()]
+        counts[nearest], counts[small] = counts[nearest] + counts[small], 0
+        moved_to[moved_to == small] = nearest
+    return moved_to[bucket_of]
+
+
 def batch_by_bucket(
-    indices: Rows, bucket_of: Rows, layout: Layout, random: np.random.RandomState | None
+    indices: Rows, bucket_of: Rows, batching: Batching, random: np.random.RandomState | None
 ) -> tuple[Rows, Rows]:
     """The indices regrouped into batches of one bucket each, and the cuts between the batches."""
     grouped = indices[np.argsort(bucket_of[indices], kind="stable")]
     bounds = np.append(0, np.bincount(bucket_of[indices]).cumsum())
-    starts = np.concatenate([np.arange(low, high, layout.batch_size) for low, high in pairwise(bounds)])
-    if layout.batch_size == 1 and not layout.training:
+    starts = np.concatenate([np.arange(low, high, batching.batch_size) for low, high in pairwise(bounds)])
+    if batching.batch_size == 1 and not batching.training:
         # What the ranks cannot share out joins a sample of its own bucket, and so keeps its shape.
         seconds = np.concatenate([np.arange(low + 1, high, 2) for low, high in pairwise(bounds)])
-        starts = np.delete(starts, seconds[: len(starts) % layout.ranks if len(starts) > layout.ranks else 0])
+        starts = np.delete(starts, seconds[: len(starts) % batching.ranks if len(starts) > batching.ranks else 0])
     sizes = np.diff(starts, append=len(indices))
-    kept = np.flatnonzero(sizes == layout.batch_size) if layout.drop_last else np.arange(len(starts))
+    kept = np.flatnonzero(sizes == batching.batch_size) if batching.drop_last else np.arange(len(starts))
     kept = random.permutation(kept) if random else kept
     cuts = np.append(0, sizes[kept].cumsum())
     return grouped[np.repeat(starts[kept] - cuts[:-1], sizes[kept]) + np.arange(cuts[-1])], cuts

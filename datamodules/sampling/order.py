@@ -11,7 +11,7 @@ import xxhash
 from datamodules.errors import OptionError, ResumeError
 from datamodules.sampling.blocks import Blocks
 from datamodules.sampling.buckets import batch_by_bucket
-from datamodules.sampling.steps import Layout, Steps, even_steps, given_steps, too_few
+from datamodules.sampling.steps import Batching, Steps, even_steps, given_steps, too_few
 from datamodules.system.hashing import digest
 from datamodules.table.columns import Rows
 
@@ -25,24 +25,24 @@ class Epoch:
     indices: Rows
     cuts: Rows | None
     steps: Steps
-    layout: Layout
+    batching: Batching
 
     @cached_property
     def signature(self) -> str:
         return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(self.indices, "<i8").data)
 
     def steps_from(self, position: int) -> Steps:
-        """The steps after `position` samples, which may have been consumed under another layout."""
+        """The steps after `position` samples, which may have been consumed under another batching."""
         if (steps := self.steps.after(position)) is not None:
             return steps
         try:
             if self.cuts is None:
-                return even_steps(position, len(self.indices), self.layout)
-            return given_steps(np.append(position, self.cuts[self.cuts > position]), self.layout)
+                return even_steps(position, len(self.indices), self.batching)
+            return given_steps(np.append(position, self.cuts[self.cuts > position]), self.batching)
         except OptionError:
             left = len(self.indices) - position
             raise ResumeError(
-                f"The checkpoint's epoch has {left} samples left, too few for {self.layout.ranks} ranks. "
+                f"The checkpoint's epoch has {left} samples left, too few for {self.batching.ranks} ranks. "
                 f"Resume from another checkpoint, or finish the epoch on {left} ranks or fewer."
             ) from None
 
@@ -59,22 +59,23 @@ class Order:
     blocks: Blocks | None = None
     only: Rows | None = None  # the indices to go through, if not all
 
-    def epoch(self, seed: int, number: int, layout: Layout) -> Epoch:
+    def epoch(self, seed: int, number: int, batching: Batching) -> Epoch:
         # Unlike Generator, RandomState promises the same numbers in every NumPy release: checkpoints rely on that.
         random = np.random.RandomState(divmod(digest("order", seed, number), 1 << 32))
         indices, cuts = self.draw(seed, number) if self.draw else (self._indices(random), None)
         if self.bucket_of is not None:
-            indices, cuts = batch_by_bucket(indices, self.bucket_of, layout, random if self.shuffle else None)
-        if len(indices) < layout.ranks and not layout.drop_last:
-            raise too_few(len(indices), layout.ranks)
-        steps = even_steps(0, len(indices), layout, number) if cuts is None else given_steps(cuts, layout)
+            indices, cuts = batch_by_bucket(indices, self.bucket_of, batching, random if self.shuffle else None)
+        if len(indices) < batching.ranks and not batching.drop_last:
+            raise too_few(len(indices), batching.ranks)
+        steps = even_steps(0, len(indices), batching, number) if cuts is None else given_steps(cuts, batching)
         if not len(steps):
             raise OptionError(
-                f"drop_last=True leaves no batch: {self.size} samples do not fill {layout.ranks} × {layout.batch_size}."
+                f"drop_last=True leaves no batch: {self.size} samples do not fill "
+                f"{batching.ranks} × {batching.batch_size}."
             )
         if self.blocks:
             indices = self.blocks.arrange(indices, steps, random if self.shuffle else None)
-        return Epoch(indices, cuts, steps, layout)
+        return Epoch(indices, cuts, steps, batching)
 
     def _indices(self, random: np.random.RandomState) -> Rows:
         if self.only is not None:

@@ -9,7 +9,7 @@ from datamodules.table.columns import Rows
 
 
 @dataclass(frozen=True)
-class Layout:
+class Batching:
     ranks: int
     batch_size: int
     training: bool
@@ -42,16 +42,16 @@ class Steps:
         return Steps(self.starts[done:], self.ends[done:])
 
 
-def even_steps(start: int, stop: int, layout: Layout, turn: int = 0) -> Steps:
+def even_steps(start: int, stop: int, batching: Batching, turn: int = 0) -> Steps:
     """Steps of `batch_size` samples a rank, and a last one that shares out the rest.
 
     If training must leave samples out, `turn` picks others each time it is raised by one.
     """
-    ranks, size = layout.ranks, layout.batch_size
+    ranks, size = batching.ranks, batching.batch_size
     full, rest = divmod(stop - start, ranks * size)
-    if layout.drop_last or not rest:
+    if batching.drop_last or not rest:
         return Steps.between(start + size * np.arange(full * ranks + 1), ranks)
-    if size == 1 and layout.training:
+    if size == 1 and batching.training:
         left_out = (stop - start - 1 - turn * rest - np.arange(rest)) % (stop - start)
         kept = np.delete(np.arange(start, stop), left_out).reshape(-1, ranks)
         return Steps(kept, kept + 1)
@@ -61,16 +61,16 @@ def even_steps(start: int, stop: int, layout: Layout, turn: int = 0) -> Steps:
             raise too_few(rest, ranks)
         full, rest = full - 1, rest + ranks * size
         # Evaluation keeps within its batch size where it can, by making two steps of the two last ones.
-        last = [rest] if layout.training or size == 1 else [rest - rest // 2, rest // 2]
+        last = [rest] if batching.training or size == 1 else [rest - rest // 2, rest // 2]
     shares = [count // ranks + (np.arange(ranks) < count % ranks) for count in last]
     sizes = np.concatenate([[start], np.full(full * ranks, size), *shares])
     return Steps.between(sizes.cumsum(), ranks)
 
 
-def given_steps(cuts: Rows, layout: Layout) -> Steps:
+def given_steps(cuts: Rows, batching: Batching) -> Steps:
     """Steps of batches that are cut already. The largest are halved until every rank has as many."""
-    ranks, extra = layout.ranks, (len(cuts) - 1) % layout.ranks
-    if layout.drop_last or not extra:
+    ranks, extra = batching.ranks, (len(cuts) - 1) % batching.ranks
+    if batching.drop_last or not extra:
         return Steps.between(cuts[: len(cuts) - extra], ranks)
     halved = cuts
     for _ in range(ranks - extra):
@@ -81,7 +81,7 @@ def given_steps(cuts: Rows, layout: Layout) -> Steps:
         halved = np.insert(halved, largest + 1, halved[largest] + sizes[largest] // 2)
     else:
         return Steps.between(halved, ranks)
-    return even_steps(int(cuts[0]), int(cuts[-1]), Layout(ranks, 1, layout.training))
+    return even_steps(int(cuts[0]), int(cuts[-1]), Batching(ranks, 1, batching.training))
 
 
 def too_few(samples: int, ranks: int) -> OptionError:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
 from datamodules.errors import DataError, suggest
-from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT
+from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT, Kind
 
 ColumnMap = Mapping[str, str | None]  # the user's `columns`: the source's name for a field, or None to do without
 
@@ -27,6 +28,15 @@ _SPLITS = {
 }
 _SPLIT_OF = {name: split for split, names in _SPLITS.items() for name in names.split()}
 
+# A column with one of these words in its name holds places on the image, if it holds several numbers.
+_COORDINATES = {
+    Kind.BOXES: "box boxes bbox bboxes bndbox rect rects roi rois xyxy xywh",
+    Kind.POINTS: "point points keypoint keypoints kpt kpts landmark landmarks joints corners coords coordinates "
+    "polygon polygons contour contours segmentation",
+}
+_COORDINATE_KIND = {word: kind for kind, words in _COORDINATES.items() for word in words.split()}
+_X_AXIS = re.compile(r"(?<![a-z])x(?=(?:min|max|center|centre|c)?(?![a-z]))|(?<=^c)x$")
+
 IMAGE_SUFFIXES = tuple(
     ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .gif .bmp .tif .tiff .ppm .pgm .pbm .pnm .jp2".split()
 )
@@ -46,6 +56,20 @@ def names_of(field: str) -> list[str]:
 
 def conventional(name: str) -> str | None:
     return _FIELD_OF.get(normalize_name(name))
+
+
+@lru_cache(1024)
+def coordinates_named(name: str) -> Kind | None:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return next(filter(None, (_COORDINATE_KIND.get(word.lower()) for word in words)), None)
+
+
+@lru_cache(1024)
+def other_axis(name: str) -> str | None:
+    """What a column of places along x has beside it: "ymin" for "xmin", "nose_y" for "nose_x", "top" for "left"."""
+    spelt = normalize_name(name)
+    partner = "top" if spelt == "left" else _X_AXIS.sub("y", spelt)
+    return None if partner == spelt else partner
 
 
 def is_image_name(name: str) -> bool:

@@ -15,7 +15,7 @@ from datamodules.system.files import nfc
 from datamodules.system.progress import track
 from datamodules.table import Column, Table, Values
 from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, MASK, TEXT
-from datamodules.table.skipped import Skipped
+from datamodules.table.skipped import Skipped, raise_unless_bad_sample
 
 _FOLDERS = {
     IMAGE: "images image imgs img jpegimages target targets",
@@ -127,6 +127,7 @@ def _match(root: Path, layout: dict[str, Path], encoding: str, skipped: Skipped,
             try:
                 found[stem] = prompt_text(read_text(path, encoding), str(path))
             except (DataError, OSError) as error:
+                raise_unless_bad_sample(error, str(path))
                 skipped.reject(images[stem], str(error).rstrip("."))
                 del complete[stem]
 

@@ -1,9 +1,10 @@
 """Data that is in Python already: datasets, lists and tensors."""
 
 import copy
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from datamodules.errors import OptionError
 from datamodules.labels import numbers_below
 from datamodules.table import Arrays, Column, Items, Numbers, Stream, Table, Values, numbered
 from datamodules.table.fields import ID, IMAGE, ITEM, LABEL
-from datamodules.transforms.albumentations import is_albumentations
-from datamodules.transforms.recognise import flatten, known_name
+from datamodules.table.samples import member_names
+from datamodules.transforms.registry import Effect, flatten, is_albumentations, op_of
 
 _MOST_SPARSE_CLASSES = 100_000  # larger numbers than this, and than the count of samples, are not classes
 
 
-def read_object(data: Any, split: str, transform: Any, shuffle_buffer: int) -> Table | Stream:
+def read_object(
+    data: Any, split: str, transform: Any, shuffle_buffer: int, given_classes: Sequence[str] | None
+) -> Table | Stream:
     """Tensors become columns, which are batched with no Python for each sample. All else is asked item by item."""
     kind = type(data).__name__
     if isinstance(data, DataLoader):
@@ -45,15 +48,17 @@ def read_object(data: Any, split: str, transform: Any, shuffle_buffer: int) -> T
     if labels is not None and classes:
         labels = labels.astype(np.int64, copy=False) if labels.dtype.kind in "iu" and labels.ndim == 1 else labels
         columns[LABEL] = Numbers(labels)
+    # The user's classes may be names for the items' bare numbers.
+    own = given_classes if given_classes and not set(classes or ()) & set(given_classes) else classes
     if arrays is None:
-        return Table(columns | {ITEM: Items(data, kind, classes=classes)}, classes)
+        return Table(columns | {ITEM: Items(data, kind, classes=own, whole=True)}, classes)
     numbers: dict[str, Column] = {name: Numbers(array) for name, array in arrays.items()}
     numbers |= {LABEL: columns[LABEL]} if LABEL in columns else {}
     if transform is None:
         return Table({ID: columns[ID], **numbers}, classes)
     if (pixels := _as_pixels(arrays, transform)) is not None:
-        return Table({ID: columns[ID], **numbers, IMAGE: Arrays(pixels, split)}, classes)
-    return Table(columns | {ITEM: Items(_Zipped(data), "the tensors", classes=classes)}, classes)
+        return Table({ID: columns[ID], **numbers, IMAGE: Arrays(pixels, split, as_tensors=True)}, classes)
+    return Table(columns | {ITEM: Items(_Zipped(data), "the tensors", classes=own, whole=True)}, classes)
 
 
 def _classes(data: Any, labels: Any, count: int) -> list[str] | None:
@@ -71,8 +76,14 @@ def tuple_fields(data: Any) -> tuple[str, ...] | str | None:
         return None
     if isinstance(data, torch.Tensor | np.ndarray):
         return IMAGE
-    count = len(getattr(data, "tensors", data))
-    return (IMAGE, LABEL, *map(str, range(2, count)))[:count]
+    return member_names(len(getattr(data, "tensors", data)))
+
+
+def is_array_like(data: Any) -> bool:
+    """Whether it could be one of the tensors in a dict of them, as opposed to a dataset."""
+    if isinstance(data, list):
+        return bool(data) and isinstance(data[0], Number | list | str)
+    return isinstance(data, torch.Tensor | np.ndarray)
 
 
 def _members(data: Any) -> dict[str, Any]:
@@ -109,7 +120,9 @@ def _as_pixels(arrays: Mapping[str, Any], transform: Any) -> Any:
         return None
     if array.ndim == 4 and array.shape[1] in (1, 3):
         return np.moveaxis(array, 1, -1)
-    is_known = is_albumentations(transform) or all(map(known_name, islice(flatten(transform), 1)))
+    is_known = is_albumentations(transform) or all(
+        op_of(first).effect is not Effect.UNKNOWN for first in islice(flatten(transform), 1)
+    )
     return array if is_known and (array.ndim == 3 or array.shape[3] in (1, 3)) else None
 
 
@@ -156,4 +169,4 @@ def _stream_items(data: Any, seed: int, epoch: int) -> Any:
 
 def _stream_table(title: str, split: str, items: list[Any], places: list[int]) -> Table:
     ids = [f"{split}/{place}" for place in places]
-    return Table({ID: Values(pa.array(ids, pa.string())), ITEM: Items(items, title, ids.__getitem__)})
+    return Table({ID: Values(pa.array(ids, pa.string())), ITEM: Items(items, title, ids.__getitem__, whole=True)})

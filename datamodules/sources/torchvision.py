@@ -17,7 +17,7 @@ from datamodules.sources import listing
 from datamodules.sources.naming import normalize_name
 from datamodules.system.progress import track
 from datamodules.table import Arrays, Column, Items, Numbers, Table, numbered
-from datamodules.table.fields import FIELDS, ID, IMAGE, LABEL
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL
 
 _LABELS_TO_CHECK = 16
 _SPLIT_NAMES = {"train": ("train", "trainval", "train-standard"), "val": ("val", "valid"), "test": ("test",)}
@@ -91,7 +91,7 @@ def _images(dataset: Any, first: Image.Image, paths: Any, root: Path) -> tuple[s
     paths = paths or _find(dataset, "_image_files", "_images")
     if paths and isinstance(paths[0], str | Path) and Path(paths[0]).is_file():
         return IMAGE, listing.files(root, [os.path.relpath(path, root) for path in paths])
-    return FIELDS, Items(_Images(dataset), type(dataset).__name__)
+    return ITEM, Items(_Images(dataset), type(dataset).__name__)
 
 
 @dataclass(frozen=True)

@@ -22,43 +22,44 @@ from datamodules.system.hashing import Hashes, digest, has_repeats, hash_strings
 from datamodules.table import Table
 from datamodules.table.columns import Rows, in_parts
 from datamodules.table.fields import ID, LABEL
+from datamodules.table.split import SPLITS, Role
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 DEFAULT_VAL_SHARE = 0.1
 
 Flags = npt.NDArray[np.bool_]
 
 
-def split(tables: Mapping[str, Table], options: Options) -> dict[str, Table]:
+def assign_splits(tables: Mapping[str, Table], options: Options) -> dict[str, Table]:
     """The data's own splits, with those that the options ask for."""
     wanted = {"val": options.folds or options.val_split, "test": options.test_split}
+    roles = {Role.of(name) for name in tables}
     for name, amount in wanted.items():
-        if amount and name in tables:
+        if amount and name in roles:
             option = "folds" if name == "val" and options.folds else f"{name}_split"
             raise OptionError(f"{option} asks for a {name} split, but the data has its own. Leave {option} out.")
-    result = {name: table for name, table in tables.items() if wanted.get(name) != 0}
+    result = {name: table for name, table in tables.items() if wanted.get(Role.of(name)) != 0}
     origins = dict.fromkeys(result, "as given")
     if "train" in tables:
         whole = tables["train"]
         if not len(whole) and (any(wanted.values()) or options.split_file or options.subset is not None):
             raise OptionError("A stream cannot be split. Give each split a stream of its own.")
         val = _count(options.val_split or 0, len(whole))
-        if wanted["val"] is None and "val" not in tables and whole.classes and LABEL in whole.columns:
+        if wanted["val"] is None and Role.VAL not in roles and whole.classes and LABEL in whole.columns:
             val = round(DEFAULT_VAL_SHARE * len(whole))
         if options.split_file or val or options.folds or options.test_split:
             assignment, origin = _assignment(whole, val, options)
             for code, name in enumerate(SPLITS):
                 if (members := np.flatnonzero(assignment == code)).size:
-                    if code != TRAIN and name in tables:
+                    if code != TRAIN and name in roles:
                         raise OptionError(f"{options.split_file} has a {name} split, but the data has its own.")
                     result[name], origins[name] = whole.select(members), origin if code != TRAIN else "the rest"
         if options.subset is not None:
             result["train"], origins["train"] = _subset(result["train"], options), "a subset"
     counts = {name: f"{len(result[name]):,}" if len(result[name]) else "a stream" for name in result}
-    sizes = (f"{name} {counts[name]} ({origins[name]})" for name in (*SPLITS, "predict") if name in result)
+    sizes = (f"{name} {counts[name]} ({origins[name]})" for role in Role for name in result if Role.of(name) is role)
     log.info("Samples: %s", ", ".join(sizes))
     return result
 

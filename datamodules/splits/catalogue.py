@@ -1,80 +1,90 @@
 """All of a module's samples: labelled under one class map, and split."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from datamodules import labels
 from datamodules.errors import DataError, OptionError, ResumeError
 from datamodules.options import Options
-from datamodules.splits import assignment as splits
+from datamodules.sources.coordinates import with_kinds
+from datamodules.splits.assignment import assign_splits
 from datamodules.splits.fingerprint import Fingerprint, fingerprint
+from datamodules.splits.trained import sketch
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Stream, Table
 from datamodules.table.fields import IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.skipped import Skipped
-
-CATALOGUE_OPTIONS = (
-    "classes label_type val_split test_split split_seed stratify group_by folds fold split_file subset".split()
-)
+from datamodules.table.split import Role, Split
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Every split has a table, and "predict" is always among them. A stream's table has no rows."""
+    """There is always a split for prediction, if only a borrowed one."""
 
-    tables: Mapping[str, Table]
-    streams: Mapping[str, Stream] = field(default_factory=dict)
+    splits: Mapping[str, Split]
 
     @classmethod
     def of(
         cls, found: Mapping[str, Table | Stream], options: Options, classes: Sequence[str] | None, skipped: Skipped
     ) -> "Catalogue":
         """From the data's own splits."""
-        streams = {split: each for split, each in found.items() if isinstance(each, Stream)}
-        own = {split: each.template if isinstance(each, Stream) else each for split, each in found.items()}
+        streams = {name: each for name, each in found.items() if isinstance(each, Stream)}
+        own = {name: each.template if isinstance(each, Stream) else each for name, each in found.items()}
         if not own:
             raise OptionError("There is no data: set train, val, test or predict.")
-        if empty := [split for split, table in own.items() if not len(table) and split not in streams]:
+        if empty := [name for name, table in own.items() if not len(table) and name not in streams]:
             raise DataError(f"The {empty[0]} data has no samples.")
-        own = labels.encode(own, classes, options.label_type, skipped)
-        if {"train", "val"} <= own.keys() and options.val_split != 0:
+        own = with_kinds(labels.encode(own, classes, options.label_type, skipped), options.kinds or {})
+        if options.val_split != 0:
             _check_same_fields(own)
-        tables = splits.split(own, options)
+        tables = assign_splits(own, options)
+        splits = {name: Split(name, Role.of(name), table, streams.get(name)) for name, table in tables.items()}
         # Prediction takes a test split however it was made, but val and train only as the data has them.
-        candidates = {"test": tables["test"], **own} if "test" in tables else own
-        source = next(name for name in ("predict", "test", "val", "train") if name in candidates)
-        tables["predict"] = candidates[source]
-        streams |= {"predict": streams[source]} if source in streams else {}
-        catalogue = cls(tables, streams)
+        lenders = {**{name: table for name, table in tables.items() if name == Role.TEST}, **own}
+        role = next(role for role in reversed(Role) if any(Role.of(name) is role for name in lenders))
+        for name, table in lenders.items():
+            if Role.of(name) is role and role is not Role.PREDICT:
+                borrower = Role.PREDICT + name.removeprefix(role)
+                splits[borrower] = Split(borrower, Role.PREDICT, table, streams.get(name), borrowed_from=name)
+        catalogue = cls(splits)
         catalogue._check_target_transform(options)
         return catalogue
 
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        return {name: split.table for name, split in self.splits.items()}
+
+    def with_role(self, role: Role) -> list[Split]:
+        return [split for split in self.splits.values() if split.role is role]
+
     @property
     def classes(self) -> list[str] | None:
-        classes = self.tables["predict"].classes
+        classes = self.with_role(Role.PREDICT)[0].table.classes
         return None if classes is None else list(classes)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return fingerprint(self.tables)
+        return fingerprint({name: each.table for name, each in self.splits.items() if each.role is not Role.PREDICT})
 
-    def under(self, classes: Sequence[str] | None) -> "Catalogue":
-        """With the class map that a checkpoint was trained with."""
+    @cached_property
+    def training_sketch(self) -> str:
+        return sketch(self.tables[Role.TRAIN]) if Role.TRAIN in self.tables else ""
+
+    def with_classes(self, classes: Sequence[str] | None) -> "Catalogue":
+        """Under another class map, such as the one that a checkpoint was trained with."""
         if classes is None or list(classes) == self.classes:
             return self
         try:
-            return replace(self, tables={split: labels.renumber(each, classes) for split, each in self.tables.items()})
+            splits = self.splits.items()
+            return Catalogue({name: replace(each, table=labels.renumber(each.table, classes)) for name, each in splits})
         except OptionError as error:
             raise ResumeError(f"The checkpoint was trained on other classes. {error}") from None
 
     def _check_target_transform(self, options: Options) -> None:
         count = len(self.classes or ())
-        if (
-            options.target_transform
-            and count > 1
-            and any(each.class_indices is not None for each in self.tables.values())
-        ):
+        has_indices = any(table.class_indices is not None for table in self.tables.values())
+        if options.target_transform and count > 1 and has_indices:
             with random_states_kept():
                 targets = map(repr, map(options.target_transform, range(count)))
                 first = next(targets)
@@ -85,8 +95,9 @@ class Catalogue:
 
 
 def _check_same_fields(own: Mapping[str, Table]) -> None:
-    for name in (*IMAGE_FIELDS, LABEL, TEXT):
-        lacking = [split for split in ("train", "val") if name not in own[split].columns]
-        # Training without labels, to validate with them, is a method; the same with masks is a mistake.
-        if own["val"].images and (lacking == ["val"] or (lacking == ["train"] and name in IMAGE_FIELDS)):
-            raise DataError(f"Of train and val, {lacking[0]} alone has no {name}. Add it, or set val_split=0.")
+    for val in (name for name in own if Role.of(name) is Role.VAL and Role.TRAIN in own):
+        for field in (*IMAGE_FIELDS, LABEL, TEXT):
+            lacking = [name for name in ("train", val) if field not in own[name].columns]
+            # Training without labels, to validate with them, is a method; the same with masks is a mistake.
+            if own[val].images and (lacking == [val] or (lacking == ["train"] and field in IMAGE_FIELDS)):
+                raise DataError(f"Of train and {val}, {lacking[0]} alone has no {field}. Add it, or set val_split=0.")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from datamodules.splits.assignment import SPLITS
 from datamodules.system.hashing import Hashes, keyed
 from datamodules.table import Table
 from datamodules.table.columns import in_parts
@@ -14,12 +13,12 @@ Fingerprint = dict[str, dict[str, int | str]]
 
 
 def fingerprint(tables: Mapping[str, Table]) -> Fingerprint:
-    return {split: _of_table(tables[split]) for split in SPLITS if split in tables}
+    return {str(split): _of_table(table) for split, table in tables.items()}
 
 
 def changes(then: Fingerprint, now: Fingerprint) -> str:
     found = []
-    for split in SPLITS:
+    for split in dict.fromkeys([*then, *now]):
         before, after = then.get(split, {"samples": 0}), now.get(split, {"samples": 0})
         if before["samples"] != after["samples"]:
             found.append(f"{split} had {before['samples']} samples and now has {after['samples']}")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -15,20 +16,25 @@ from datamodules.splits.assignment import Flags, groups_in, unit_keys
 from datamodules.system.hashing import Hashes, hash_strings
 from datamodules.table import Files, Table
 from datamodules.table.fields import ID, IMAGE
+from datamodules.table.split import SPLITS, Role
 
 log = logging.getLogger(__name__)
 
 GroupBy = str | Callable[[str], object] | None
 
-_MOVES = (("train", "test"), ("val", "test"), ("train", "val"))
+_MOVES = ((Role.TRAIN, Role.TEST), (Role.VAL, Role.TEST), (Role.TRAIN, Role.VAL))
 
 
 def without_leaks(modules: Sequence[tuple[Mapping[str, Table], GroupBy]], group_by: GroupBy) -> list[dict[str, Table]]:
     """Each module's tables, with what another module holds out moved to that split. Each has its own groups too."""
     result = [(dict(tables), own_groups) for tables, own_groups in modules]
-    keys: list[Callable[[Table], Hashes]] = [_files, *([partial(groups_in, group_by=group_by)] if group_by else [])]
+    keys: list[Callable[[Table], Hashes]] = [_files]
+    if group_by:
+        keys.append(partial(groups_in, group_by=group_by))
     moved = 0
-    for source, target in _MOVES:
+    names = dict.fromkeys([*SPLITS, *(name for tables, _ in modules for name in tables)])
+    pairs = [pair for roles in _MOVES for pair in product(names, repeat=2) if tuple(map(Role.of, pair)) == roles]
+    for source, target in pairs:
         # A moved group may bring along images that yet another module has.
         while count := sum(_follow_others(result, source, target, keys_of) for keys_of in keys):
             moved += count

@@ -10,6 +10,7 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
+
 _FORMULA_LEADS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 

@@ -6,6 +6,8 @@ import pyarrow as pa
 import xxhash
 from numba import njit
 
+from datamodules.system.jit import jit
+
 Hashes = npt.NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -41,7 +43,7 @@ def has_repeats(hashes: Hashes) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def scramble(value: np.uint64, key: np.uint64) -> np.uint64:
     """Output number `value` of the SplitMix64 generator seeded with `key`."""
     mixed = key + (value + np.uint64(1)) * _GOLDEN
@@ -50,14 +52,14 @@ def scramble(value: np.uint64, key: np.uint64) -> np.uint64:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-@njit(cache=True)
+@jit()
 def _keyed(values: Hashes, key: np.uint64) -> Hashes:
     for index in range(len(values)):
         values[index] = scramble(values[index], key)
     return values
 
 
-@njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _hash_spans(data: npt.NDArray[np.uint8], bounds: npt.NDArray[np.int64], hashes: Hashes) -> None:
     for index in range(len(hashes)):
         start, stop = bounds[index], bounds[index + 1]

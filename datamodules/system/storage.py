@@ -15,7 +15,7 @@ import fsspec
 import xxhash
 from braceexpand import braceexpand
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, StorageError
 from datamodules.system.files import PathLike, absolute
 
 T = TypeVar("T")
@@ -27,10 +27,19 @@ _BUFFER = 8 << 20
 _CONTENT_KEYS = ("ETag", "etag", "generation", "blob_id")
 _VERSION_KEYS = ("size", *_CONTENT_KEYS, "LastModified", "Last-Modified", "mtime")
 _START = 256 << 10
+# The parts of a query that only sign a URL, for S3, CloudFront, Google and Azure. They differ between runs.
+_SIGNING = re.compile(
+    r"(?<=[?&])(x-(amz|goog)-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[et])=[^&]*",
+    re.IGNORECASE,
+)
 
 
-class NotFoundError(DataError):
+class NotFoundError(StorageError):
     """There is no file at the URL."""
+
+
+class RefusedError(StorageError):
+    """The server does not let us have the file."""
 
 
 def is_url(location: str) -> bool:
@@ -48,17 +57,45 @@ def common_folder(first: str, last: str) -> str:
     return "".join(f"{part}/" for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def file_stamp(path: str) -> bytes:
-    status = os.stat(path)
+def file_stamp(path: str, status: os.stat_result | None = None) -> bytes:
+    status = status or os.stat(path)
     return b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def changed_since_setup(title: str) -> StorageError:
+    return StorageError(
+        f"{title} was changed or replaced after it was indexed, so its samples are no longer where they were. "
+        "Restore it, or make the module anew."
+    )
 
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A file as it was at the first call of `stamp`. `lease` keeps a file of our own from being cleared away."""
+
     title: str
+    lease: object = field(default=None, repr=False, compare=False)
+
+    @property
+    def identity(self) -> str:
+        return self.title
 
     def stamp(self) -> bytes:
-        return file_stamp(self.title)
+        return file_stamp(self.title, self._status)
+
+    def check_unchanged(self, descriptor: int | None = None) -> None:
+        try:
+            then, now = self._status, os.stat(self.title if descriptor is None else descriptor)
+        except FileNotFoundError:
+            raise changed_since_setup(self.title) from None
+        # A new mode or link moves the ctime alone, and some mounts number their inodes anew.
+        replaced = then.st_ino != now.st_ino and then.st_ctime_ns != now.st_ctime_ns
+        if replaced or (then.st_size, then.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+            raise changed_since_setup(self.title)
+
+    @cached_property
+    def _status(self) -> os.stat_result:
+        return os.stat(self.title)
 
     def open(self) -> BinaryIO:
         return open(self.title, "rb")
@@ -71,10 +108,16 @@ class LocalFile:
 class RemoteFile:
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    just_listed: bool = False  # so what fsspec remembers of it is current
 
     @property
     def title(self) -> str:
         return without_secrets(self.url)
+
+    @cached_property
+    def identity(self) -> str:
+        """Unlike the title, this tells apart URLs that differ only in their query. It gives away no secret."""
+        return xxhash.xxh3_128_hexdigest(_SIGNING.sub("", self.url).encode())
 
     @property
     def size(self) -> int:
@@ -121,20 +164,38 @@ class RemoteFile:
                 break
             time.sleep(_FIRST_PAUSE * 2**attempt)
         # Raised out here, so that it does not carry the first error, whose text may hold a signed URL.
-        raise (NotFoundError if missing else DataError)(
-            f"{self.title} cannot be read (attempt {attempt + 1}): {reason}"
-        )
+        kind = NotFoundError if missing else RefusedError if refused else StorageError
+        raise kind(f"{self.title} cannot be read (attempt {attempt + 1}): {reason}")
+
+    def check_unchanged(self) -> None:
+        """Ask the server whether this is still the file that `stamp` describes."""
+        now = RemoteFile(self.url, self.options)
+        if self._content_tags:  # a listing and a look at one file may word its date differently
+            same = (self.size, self._content_tags) == (now.size, now._content_tags)
+        else:
+            same = self.stamp() == now.stamp()
+        if not same:
+            raise changed_since_setup(self.title)
+
+    @property
+    def _content_tags(self) -> list[Any]:
+        return [self._info[key] for key in _CONTENT_KEYS if self._info.get(key)]
 
     @cached_property
     def _stamp(self) -> bytes:
         """Without a tag of the content, its start tells apart files of one size and title."""
-        tagged = any(map(self._info.get, _CONTENT_KEYS)) or not self._info.get("size")
+        tagged = self._content_tags or not self._info.get("size")
         start = 0 if tagged else xxhash.xxh3_64_intdigest(self.read(0, min(self.size, _START)))
-        return repr([self.title, start, *map(self._info.get, _VERSION_KEYS)]).encode()
+        return repr([self.identity, start, *map(self._info.get, _VERSION_KEYS)]).encode()
 
     @cached_property
     def _info(self) -> Mapping[str, Any]:
-        return self.retrying(lambda filesystem, path: dict(filesystem.info(path)))
+        def request(filesystem: Any, path: str) -> dict[str, Any]:
+            if not self.just_listed:
+                filesystem.invalidate_cache(path)
+            return dict(filesystem.info(path))
+
+        return self.retrying(request)
 
 
 File = LocalFile | RemoteFile
@@ -208,4 +269,6 @@ def _remote(pattern: str, suffixes: tuple[str, ...], options: Mapping[str, Any])
             return [filesystem.unstrip_protocol(each) for each in filesystem.glob(path)]
         return [filesystem.unstrip_protocol(each) for each in filesystem.ls(path, False) if each.endswith(suffixes)]
 
-    return [RemoteFile(url, options) for url in sorted(RemoteFile(pattern, options).retrying(matches))]
+    return [
+        RemoteFile(url, options, just_listed=True) for url in sorted(RemoteFile(pattern, options).retrying(matches))
+    ]

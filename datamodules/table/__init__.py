@@ -3,7 +3,7 @@
 from datamodules.table.columns import Column, Items, JsonValues, MultiHot, Numbers, Values
 from datamodules.table.images import Arrays, Embedded, Files, ImageColumn, Spans
 from datamodules.table.stream import Stream
-from datamodules.table.table import Table, numbered, unique_ids
+from datamodules.table.table import Table, concatenate, numbered, unique_ids
 
 __all__ = [
     "Arrays",
@@ -19,6 +19,7 @@ __all__ = [
     "Stream",
     "Table",
     "Values",
+    "concatenate",
     "numbered",
     "unique_ids",
 ]

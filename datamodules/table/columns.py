@@ -25,6 +25,13 @@ def in_parts(count: int) -> Iterator[slice]:
 
 
 class Column(ABC):
+    """A value for each row. A subclass says how many there are, and gives those of a batch.
+
+    Example:
+        >>> Numbers(np.arange(5)).take(np.array([3, 1]))
+        array([3, 1])
+    """
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -44,6 +51,15 @@ class Column(ABC):
 
 @dataclass(eq=False)
 class Numbers(Column):
+    """Numbers, or arrays of one shape, which become a tensor with no work for each sample.
+
+    Args:
+        array: A NumPy array whose first axis is the rows.
+
+    Example:
+        >>> Numbers(np.zeros((100, 4), np.float32))
+    """
+
     array: npt.NDArray[Any]
 
     def __len__(self) -> int:
@@ -66,6 +82,15 @@ class Numbers(Column):
 
 @dataclass(eq=False)
 class Values(Column):
+    """Text, numbers or lists. As the label column, they are encoded for you.
+
+    Args:
+        array: An Arrow array.
+
+    Example:
+        >>> Values(pa.array(["ant", "bee"]))
+    """
+
     array: Arrow
 
     def __post_init__(self) -> None:
@@ -91,7 +116,14 @@ class Values(Column):
 
 
 class JsonValues(Values):
-    """Values of no one type or shape, kept as JSON text."""
+    """Values of no one type or shape, kept as JSON text.
+
+    Args:
+        array: An Arrow array of JSON documents.
+
+    Example:
+        >>> JsonValues(pa.array(['{"site": 3}', "[1, 2]"]))
+    """
 
     def take(self, rows: Rows) -> list[Any]:
         return [text and json.loads(text) for text in super().take(rows)]
@@ -99,7 +131,16 @@ class JsonValues(Values):
 
 @dataclass(eq=False)
 class MultiHot(Column):
-    """Row `i` has the classes `indices[bounds[i] : bounds[i + 1]]`."""
+    """Several classes to a row, which become a row of zeros and ones.
+
+    Args:
+        bounds: Row `i` has the classes `indices[bounds[i] : bounds[i + 1]]`.
+        indices: The classes of all rows, end to end.
+        width: The number of classes.
+
+    Example:
+        >>> MultiHot(np.array([0, 2, 3]), np.array([0, 2, 1]), 3)
+    """
 
     bounds: Rows
     indices: Rows
@@ -126,12 +167,26 @@ class MultiHot(Column):
 
 @dataclass(eq=False)
 class Items(Column):
-    """Values that the user's code makes when asked for `source[row]`. `namer` says where each comes from."""
+    """What the user's code makes when it is asked for `source[row]`: a column that yields fields.
+
+    Args:
+        source: Anything with a length and items, such as a torch dataset.
+        title: What to call it in messages.
+        namer: Says where a row's item comes from.
+        classes: The names that the labels within the items index.
+        whole: Whether an item is the whole sample. If not, it is a dict of fields that join the table's own.
+        function: The user's function that makes them, if other splits may have the same one.
+
+    Example:
+        >>> Table({"id": numbered("train/", len(dataset)), "the item": Items(dataset, "my dataset", whole=True)})
+    """
 
     source: Any
     title: str
     namer: Callable[[int], str] | None = None
-    classes: Sequence[str] | None = None  # that the labels within the items index
+    classes: Sequence[str] | None = None
+    whole: bool = False
+    function: Callable[..., Any] | None = None
 
     def __len__(self) -> int:
         return len(self.source)

@@ -3,7 +3,7 @@
 import io
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,14 +16,36 @@ import xxhash
 from PIL import Image
 
 from datamodules.errors import DataError
-from datamodules.system.hashing import Hashes, hash_strings, keyed
-from datamodules.system.storage import RemoteFile, common_folder, file_stamp, is_url, without_secrets
+from datamodules.system.hashing import Hashes, has_repeats, hash_strings, keyed
+from datamodules.system.progress import track
+from datamodules.system.storage import (
+    File,
+    LocalFile,
+    NotFoundError,
+    RemoteFile,
+    changed_since_setup,
+    common_folder,
+    file_stamp,
+    is_url,
+    without_secrets,
+)
 from datamodules.table.columns import Arrow, Column, Rows
 
 MAX_FILE_BYTES = 2 << 30
 
+_EXCERPT = 16 << 10
+
 
 class ImageColumn(Column):
+    """Images that lie somewhere. A subclass adds `__len__`, `read` and `name`; `read` is called from several threads.
+
+    Example:
+        >>> class Blobs(ImageColumn):
+        ...     def __len__(self): return len(keys)
+        ...     def read(self, row, limit=None): return store.get(keys[row])
+        ...     def name(self, row): return keys[row]
+    """
+
     @property
     def nameless(self) -> bool:
         """Whether an image is known only by its content, so that ids may shift when rows are added."""
@@ -41,6 +63,10 @@ class ImageColumn(Column):
         """Bytes that differ for another image, and once this one has changed."""
         return xxhash.xxh3_128_digest(self.read(row))
 
+    def excerpt(self, row: int) -> bytes:
+        """A few bytes that are quick to get, the same for a copy of the data, and seldom for another image."""
+        return self.read(row, _EXCERPT)[:_EXCERPT]
+
     def take(self, rows: Rows) -> Sequence[Any]:
         return [self.read(row) for row in rows.tolist()]
 
@@ -50,7 +76,17 @@ class ImageColumn(Column):
 
 @dataclass(eq=False)
 class Files(ImageColumn):
-    """`paths` start from `root`. `lines` tell where in `manifest` each one is listed."""
+    """Images that are files.
+
+    Args:
+        root: The folder that the paths start from.
+        paths: An Arrow array with a path for each row.
+        manifest: The file that lists them, for messages.
+        lines: Where in `manifest` each is listed.
+
+    Example:
+        >>> Files("photos", pa.array(["ant/1.jpg", "bee/2.jpg"]))
+    """
 
     root: str
     paths: Arrow
@@ -66,15 +102,18 @@ class Files(ImageColumn):
 
     def read(self, row: int, limit: int | None = None) -> bytes:
         path = self.path(row)
-        return RemoteFile(path).read() if is_url(path) else read_span(path, 0, limit)
+        return _ask(RemoteFile(path).read) if is_url(path) else read_span(path, 0, limit)
 
     def name(self, row: int) -> str:
         line = self.lines is not None and self.lines[row].as_py()
         return f"{self.path(row)} ({self.manifest}, line {line})" if line else without_secrets(self.path(row))
 
+    def excerpt(self, row: int) -> bytes:
+        return b"" if is_url(self.path(row)) else super().excerpt(row)
+
     def stamp(self, row: int) -> bytes:
         path = self.path(row)
-        return RemoteFile(path).stamp() if is_url(path) else file_stamp(path)
+        return _ask(RemoteFile(path).stamp) if is_url(path) else file_stamp(path)
 
     @cached_property
     def hashes(self) -> Hashes:
@@ -83,36 +122,85 @@ class Files(ImageColumn):
 
 @dataclass(eq=False)
 class Spans(ImageColumn):
-    """Members of archives. `archives` are the files to read, `titles` what the user knows them as."""
+    """Images at offsets in larger files. A file that changes after the column is made is an error.
 
-    archives: Sequence[str]
+    Args:
+        archives: The paths of the files to read.
+        titles: What the user knows each of them as.
+        archive_of: For each image, the number of its file.
+        offsets: Where each image starts.
+        sizes: How many bytes each has.
+        members: The name of each within its file.
+        checksums: Equal for copies of one image, which a split then keeps together. None takes no two for copies.
+
+    Example:
+        >>> Spans(["all.bin"], ["all.bin"], np.zeros(2, int), offsets, sizes, pa.array(["a", "b"]))
+    """
+
+    archives: Sequence[str | File]
     titles: Sequence[str]
     archive_of: Rows
     offsets: Rows
     sizes: Rows
     members: Arrow
+    checksums: Hashes | None = None
+
+    def __post_init__(self) -> None:
+        self._files = [each if isinstance(each, File) else LocalFile(os.fspath(each)) for each in self.archives]
+        self._stamps = [file.stamp() for file in self._files]
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def read(self, row: int, limit: int | None = None) -> bytes:
-        size = int(self.sizes[row])
-        return read_span(self.archives[self.archive_of[row]], int(self.offsets[row]), min(size, limit or size))
+        file, start, size = self._files[self.archive_of[row]], int(self.offsets[row]), int(self.sizes[row])
+        size = min(size, limit or size)
+        if isinstance(file, RemoteFile):
+            return file.read(start, start + size)
+        try:
+            return read_span(file.title, start, size, file.check_unchanged)
+        except FileNotFoundError:
+            raise changed_since_setup(file.title) from None
 
     def name(self, row: int) -> str:
         return f"{self.titles[self.archive_of[row]]}, member {self.members[row].as_py()}"
 
     def stamp(self, row: int) -> bytes:
-        return b"%b@%d" % (file_stamp(self.archives[self.archive_of[row]]), self.offsets[row])
+        if isinstance(file := self._files[self.archive_of[row]], LocalFile):
+            file.check_unchanged()
+        return b"%b@%d" % (self._stamps[self.archive_of[row]], self.offsets[row])
 
     @cached_property
     def hashes(self) -> Hashes:
-        return hash_strings(self.members) ^ keyed(self.archive_of, 0)
+        hashes = hash_strings(self.members) ^ keyed(self.archive_of, 0)
+        if self.checksums is None or not has_repeats(self.checksums):
+            return hashes
+        _, first, group = np.unique(self._confirmed(self.checksums), return_index=True, return_inverse=True)
+        of_first_copy: Hashes = hashes[first][group]
+        return of_first_copy
+
+    def _confirmed(self, checksums: Hashes) -> Hashes:
+        """The checksums of local files may cover only the start of an image, so those that agree are read whole."""
+        if isinstance(self._files[0], RemoteFile):
+            return checksums
+        _, group, counts = np.unique(checksums, return_inverse=True, return_counts=True)
+        rows, confirmed = np.flatnonzero(counts[group] > 1).tolist(), checksums.copy()
+        confirmed[rows] = [xxhash.xxh3_64_intdigest(self.read(row)) for row in track(rows, "Comparing copies")]
+        return confirmed
 
 
 @dataclass(eq=False)
 class Embedded(ImageColumn):
-    """Bytes within the table. A row without bytes is the file of that row in `files`."""
+    """Encoded images within the table.
+
+    Args:
+        content: An Arrow array of bytes.
+        title: What to call it in messages.
+        files: Where a row without bytes has its file.
+
+    Example:
+        >>> Embedded(pa.array([jpeg_bytes]), "samples.db")
+    """
 
     content: Arrow
     title: str
@@ -169,10 +257,20 @@ class Embedded(ImageColumn):
 
 @dataclass(eq=False)
 class Arrays(ImageColumn):
-    """Images that are decoded already: N×H×W×C bytes, with one channel or three."""
+    """Images that are decoded already.
+
+    Args:
+        pixels: N×H×W×C bytes, with one channel or three.
+        title: What to call them in messages.
+        as_tensors: Whether a transform gets them as tensors, unless it asks for PIL images.
+
+    Example:
+        >>> Arrays(np.zeros((100, 32, 32, 3), np.uint8), "tiles")
+    """
 
     pixels: npt.NDArray[np.uint8]
     title: str
+    as_tensors: bool = False
 
     def __post_init__(self) -> None:
         self.pixels = np.ascontiguousarray(self.pixels).reshape(*self.pixels.shape[:3], -1)
@@ -188,6 +286,9 @@ class Arrays(ImageColumn):
 
     def name(self, row: int) -> str:
         return f"{self.title}, image {row}"
+
+    def excerpt(self, row: int) -> bytes:
+        return bytes(self.pixels[row].data)
 
     @cached_property
     def hashes(self) -> Hashes:
@@ -217,19 +318,36 @@ class Gathered(ImageColumn):
     def stamp(self, row: int) -> bytes:
         return self.column.stamp(int(self.rows[row]))
 
+    def excerpt(self, row: int) -> bytes:
+        return self.column.excerpt(int(self.rows[row]))
+
     @cached_property
     def hashes(self) -> Hashes:
         return self.column.hashes[self.rows]
 
 
-def read_span(path: str, offset: int, size: int | None) -> bytes:
-    """`size` bytes of a file, or all of it. Each system call passes the GIL around, so this makes few."""
+def _ask(request: Callable[[], bytes]) -> bytes:
+    """Where a URL is one image, its absence is that sample's fault."""
+    try:
+        return request()
+    except NotFoundError as error:
+        raise DataError(str(error)) from None
+
+
+def read_span(path: str, offset: int, size: int | None, check: Callable[[int], None] | None = None) -> bytes:
+    """`size` bytes of a file, or all of it. `check` gets its descriptor after the read.
+
+    Each system call passes the GIL around, so this makes few.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         size = os.lseek(descriptor, 0, os.SEEK_END) if size is None else size
         if size >= MAX_FILE_BYTES:
             os.read(descriptor, 0)  # a folder seeks to a huge size too, and fails here with the true cause
             raise DataError(f"{size:,} bytes is past the limit of {MAX_FILE_BYTES >> 30} GiB for one image")
-        return os.pread(descriptor, size, offset)
+        data = os.pread(descriptor, size, offset)
+        if check:
+            check(descriptor)
+        return data
     finally:
         os.close(descriptor)

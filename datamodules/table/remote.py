@@ -11,10 +11,12 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
+from datamodules.errors import StorageError
 from datamodules.system.hashing import Hashes
 from datamodules.system.progress import track
-from datamodules.system.storage import RemoteFile
+from datamodules.system.storage import RemoteFile, changed_since_setup
 from datamodules.table.columns import Rows
 from datamodules.table.images import Embedded, ImageColumn, Spans
 
@@ -38,31 +40,39 @@ class RemoteColumn(ImageColumn):
     @abstractmethod
     def extract(self, fetched: Any, row: int) -> bytes: ...
 
+    def excerpt(self, row: int) -> bytes:
+        return self.stamp(row)
+
 
 @dataclass(eq=False)
 class RemoteSpans(RemoteColumn):
-    """Members of remote archives. A block is the members that start within one stretch of an archive."""
+    """Members of remote archives. A block is the members that start within one stretch of an archive.
+
+    `checksums` are those of the members when they were indexed. No server needs to cooperate for them to show a change.
+    """
 
     spans: Spans
     files: Sequence[RemoteFile]
+    checksums: Hashes
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def read(self, row: int, limit: int | None = None) -> bytes:
-        start = int(self.spans.offsets[row])
-        return self.files[int(self.spans.archive_of[row])].read(start, start + int(self.spans.sizes[row]))
+        return self._checked(self.spans.read(row), row)
 
     def name(self, row: int) -> str:
         return self.spans.name(row)
 
     def stamp(self, row: int) -> bytes:
-        return b"%b@%d" % (self.files[int(self.spans.archive_of[row])].stamp(), self.spans.offsets[row])
+        return b"%d %d" % (self.checksums[row], self.spans.sizes[row])
 
     def gather(self, rows: Rows) -> Self:
         spans = self.spans
         arrays = {name: getattr(spans, name)[rows] for name in ("archive_of", "offsets", "sizes")}
-        return replace(self, spans=replace(spans, members=spans.members.take(rows), **arrays))
+        copies = None if spans.checksums is None else spans.checksums[rows]
+        spans = replace(spans, members=spans.members.take(rows), checksums=copies, **arrays)
+        return replace(self, spans=spans, checksums=self.checksums[rows])
 
     @cached_property
     def hashes(self) -> Hashes:
@@ -91,11 +101,20 @@ class RemoteSpans(RemoteColumn):
     def fetch(self, block: int) -> tuple[int, bytes]:
         start, end = (int(bound[block]) for bound in self._bounds)
         file = self.files[int(np.searchsorted(self._first_blocks, block, side="right")) - 1]
-        return start, file.read(start, end) if end > start else b""
+        try:
+            return start, file.read(start, end) if end > start else b""
+        except StorageError:
+            file.check_unchanged()  # a shorter file in its place is the likelier cause
+            raise
 
     def extract(self, fetched: tuple[int, bytes], row: int) -> bytes:
         start = int(self.spans.offsets[row]) - fetched[0]
-        return fetched[1][start : start + int(self.spans.sizes[row])]
+        return self._checked(fetched[1][start : start + int(self.spans.sizes[row])], row)
+
+    def _checked(self, data: bytes, row: int) -> bytes:
+        if xxhash.xxh3_64_intdigest(data) != self.checksums[row]:
+            raise changed_since_setup(self.files[int(self.spans.archive_of[row])].title)
+        return data
 
 
 @dataclass(eq=False)
@@ -154,7 +173,10 @@ class RemoteParquet(RemoteColumn):
     def fetch(self, block: int) -> Embedded:
         file, metadata, number = self.groups[block]
         reader = pq.ParquetFile(pa.PythonFile(file.unbuffered(), "r"), metadata=metadata, pre_buffer=False)
-        return Embedded.of(reader.read_row_group(number, [self.column], use_threads=False)[0], file.title)
+        try:
+            return Embedded.of(reader.read_row_group(number, [self.column], use_threads=False)[0], file.title)
+        finally:
+            file.check_unchanged()
 
     def extract(self, fetched: Embedded, row: int) -> bytes:
         return fetched.read(int(self.row_in_group[row]))

@@ -1,13 +1,43 @@
 """Bad samples: an error under `on_error="raise"`, a record under `"skip"`."""
 
+import errno
 import logging
 from dataclasses import dataclass, field
 
-from datamodules.errors import DataError, DataModulesError
+from datamodules.errors import DataError, DataModulesError, OptionError, StorageError
 
 log = logging.getLogger(__name__)
 
 MOST_IN_A_ROW = 100
+
+# What the system says of one file. Any other complaint of its own is about the machine or the network.
+_FILE_ERRORS = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG)
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "insufficient memory")  # Pillow's, torch's and libjpeg's words
+
+
+def raise_unless_bad_sample(error: Exception, where: str) -> None:
+    """Raise an error that another sample would have met as well."""
+    if isinstance(error, OptionError | StorageError):
+        raise error
+    cause: BaseException | None = error
+    while cause is not None:
+        if _is_machine_fault(cause):
+            reason = getattr(cause, "strerror", None) or str(cause) or "out of memory"
+            raise StorageError(
+                f"Cannot load {where}: {reason}. The fault is the machine's or the network's, not the sample's. "
+                "Check the storage, and the limits on memory and open files."
+            ) from error
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+
+
+def _is_machine_fault(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
+        return True
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno not in (*_FILE_ERRORS, errno.EINVAL)  # a damaged file may ask for a seek before its start
+    return isinstance(error, OSError | RuntimeError | ValueError) and any(
+        words in str(error).lower() for words in _OUT_OF_MEMORY
+    )
 
 
 @dataclass(frozen=True)
@@ -18,9 +48,13 @@ class Failure:
 
     @classmethod
     def of(cls, id: str, where: str, error: Exception) -> "Failure":
-        plainly = isinstance(error, DataModulesError | OSError)
-        cause = getattr(error, "strerror", None) or (error if plainly else f"{type(error).__name__}: {error}")
-        return cls(id, f"{where}: {str(cause).rstrip('.')}", error)
+        """Raises if the sample is not to blame."""
+        raise_unless_bad_sample(error, where)
+        if isinstance(error, DataModulesError | OSError):
+            cause = getattr(error, "strerror", None) or str(error)
+        else:
+            cause = f"{type(error).__name__}: {error}"
+        return cls(id, f"{where}: {cause.rstrip('.')}", error)
 
     def error(self) -> DataError:
         error = DataError(f'{self.message}. Fix or remove the sample, or set on_error="skip".')

@@ -9,8 +9,21 @@ from datamodules.table.table import Table
 
 @dataclass(frozen=True)
 class Stream:
-    items: Callable[[int, int], Iterable[Any]]  # given the seed and the epoch
-    table: Callable[[list[Any], list[int]], Table]  # of some items, given their places in the stream
+    """Data of unknown length, which can only be read from start to end.
+
+    Args:
+        items: Gives the items, for a seed and an epoch.
+        table: Makes a table of some items, given their places in the stream.
+        shuffle_buffer: How many items training mixes at a time.
+        template: The columns and classes, with no rows.
+        length: How many items there are, if the stream says.
+
+    Example:
+        >>> Stream(lambda seed, epoch: read_records(), to_table, 1000, to_table([], []))
+    """
+
+    items: Callable[[int, int], Iterable[Any]]
+    table: Callable[[list[Any], list[int]], Table]
     shuffle_buffer: int
-    template: Table  # the columns and classes, with no rows
-    length: int | None = None  # if the stream says
+    template: Table
+    length: int | None = None

@@ -1,8 +1,9 @@
 """A table of samples. Splits of one table share its columns and differ only in `rows`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,19 +11,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.system.hashing import Hashes, has_repeats
-from datamodules.table.columns import Arrow, Column, Numbers, Rows, Values, as_text
-from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
+from datamodules.table.columns import Arrow, Column, Items, Numbers, Rows, Values, as_text
+from datamodules.table.fields import ID, IMAGE, ITEM, KIND_BY_NAME, LABEL, PART, Field, Kind
 from datamodules.table.images import ImageColumn
+
+
+class Piece(NamedTuple):
+    """Some samples that lie in one part of a table: their `slots` among those asked for, and their `indices` in it."""
+
+    prefix: str
+    table: "Table"
+    slots: Rows
+    indices: Rows
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`columns` always has "id". `classes` is the source's own order, which whole-number labels then index."""
+    """The samples of one split, column by column.
+
+    Args:
+        columns: By the names of their fields. "id" must be among them.
+        classes: The source's own order of class names, which whole-number labels then index.
+        rows: The rows of the columns that are in this table; None is all. Splits of one table differ only in this.
+        originals: The stored images, where it is the user's code that loads them.
+        kinds: The kind of each field whose name does not tell it.
+        parts: The tables that `concatenate` joined into this one, by the prefix of their ids.
+
+    Example:
+        >>> Table({"id": unique_ids(paths), "image": Files("photos", paths), "label": Values(labels)})
+    """
 
     columns: Mapping[str, Column]
     classes: Sequence[str] | None = None
     rows: Rows | None = None
-    originals: ImageColumn | None = None  # the stored images, where the user's code loads them
+    originals: ImageColumn | None = None
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    parts: Mapping[str, "Table"] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.columns[ID] if self.rows is None else self.rows)
@@ -55,10 +79,42 @@ class Table:
         """This table's part of an array that has a value for each row of the columns."""
         return values if self.rows is None else values[self.rows]
 
-    @property
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        fields = {}
+        for name, column in self.columns.items():
+            kind = self.kinds.get(name) or KIND_BY_NAME.get(name, Kind.VALUE)
+            # Tensors that are given as they are may have any name.
+            fields[name] = Field(column, Kind.VALUE if kind.is_pixels and not isinstance(column, ImageColumn) else kind)
+        return fields
+
+    @cached_property
     def images(self) -> dict[str, ImageColumn]:
-        found = ((field, self.columns.get(field)) for field in IMAGE_FIELDS)
-        return {field: column for field, column in found if isinstance(column, ImageColumn)}
+        """The columns that we decode, the image's own first."""
+        names = sorted((name for name, each in self.fields.items() if each.kind.is_pixels), key=IMAGE.__ne__)
+        return {name: column for name in names if isinstance(column := self.columns[name], ImageColumn)}
+
+    @property
+    def items(self) -> Items | None:
+        """The column that the user's code makes, if there is one."""
+        column = self.columns.get(ITEM)
+        return column if isinstance(column, Items) else None
+
+    @property
+    def leaves(self) -> Mapping[str, "Table"]:
+        """The tables that hold the samples: its parts, or else this one."""
+        return self.parts or {"": self}
+
+    def pieces(self, indices: Rows) -> list[Piece]:
+        """Where the samples lie."""
+        if not self.parts:
+            return [Piece("", self, np.arange(len(indices)), indices)]
+        rows, pieces, start = self.rows_at(indices), [], 0
+        for prefix, part in self.parts.items():
+            if len(slots := np.flatnonzero((start <= rows) & (rows < start + len(part)))):
+                pieces.append(Piece(prefix, part, slots, rows[slots] - start))
+            start += len(part)
+        return pieces
 
     @property
     def stored_images(self) -> ImageColumn | None:
@@ -78,13 +134,53 @@ class Table:
         return None
 
 
+def concatenate(parts: Mapping[int, Table]) -> Table:
+    """Tables with one class map as one, whose ids start with the number of their part.
+
+    Args:
+        parts: The tables, by number. Each keeps its own columns, and may get transforms of its own.
+
+    Example:
+        >>> concatenate({0: photos, 1: drawings}).id(0)
+        '0/ant/1.jpg'
+    """
+    ids = [pc.binary_join_element_wise(str(number), pa.array(part.take(ID)), "/") for number, part in parts.items()]
+    columns: dict[str, Column] = {
+        ID: Values(pa.concat_arrays(ids)),
+        PART: Numbers(np.repeat(list(parts), [len(part) for part in parts.values()])),
+    }
+    labels = [each for part in parts.values() if (each := part.class_indices) is not None]
+    if len(labels) == len(parts):
+        columns[LABEL] = Numbers(np.concatenate(labels))
+    leaves = {f"{number}/{prefix}": leaf for number, part in parts.items() for prefix, leaf in part.leaves.items()}
+    return Table(columns, next(iter(parts.values())).classes, parts=leaves)
+
+
 def numbered(prefix: str, count: int, start: int = 0) -> Values:
-    """Ids for rows that have no name."""
+    """Ids for rows that have no name.
+
+    Args:
+        prefix: What each id starts with.
+        count: How many to make.
+        start: The first number.
+
+    Example:
+        >>> numbered("train/", 2).array.to_pylist()
+        ['train/0', 'train/1']
+    """
     return Values(pc.binary_join_element_wise(prefix, pa.array(np.arange(start, start + count)).cast(pa.string()), ""))
 
 
 def unique_ids(names: Arrow) -> Values:
-    """The names, with "#1", "#2" and so on after the second and later uses of one."""
+    """The names, with "#1", "#2" and so on after the second and later uses of one.
+
+    Args:
+        names: An Arrow array of text or numbers.
+
+    Example:
+        >>> unique_ids(pa.array(["a", "b", "a"])).array.to_pylist()
+        ['a', 'b', 'a#1']
+    """
     ids = Values(as_text(names))
     if not has_repeats(ids.hashes):
         return ids

@@ -11,7 +11,8 @@ from typing import TypeVar
 import numpy as np
 
 from datamodules.loading.loader import Loader
-from datamodules.loading.samples import Request
+from datamodules.loading.reader import Frame
+from datamodules.loading.samples import Task
 from datamodules.modules.base import DataModule
 from datamodules.system.progress import track
 from datamodules.system.seeding import random_states_kept
@@ -44,16 +45,24 @@ class Timing:
             f"First pass:   {self.first_rate:,.0f} samples/s",
             f"Later passes: {self.later_rate:,.0f} samples/s, over the same samples",
         ]
-        lines += ["For one sample on one core, without the cache:"] * bool(self.stages)
-        lines += [
-            f"  {name:<10}{spent:>9,.0f} µs{'  (slowest)' * (name == self.slowest)}"
-            for name, spent in self.stages.items()
-        ]
+        if self.stages:
+            lines.append("For one sample on one core, without the cache:")
+        for name, spent in self.stages.items():
+            lines.append(f"  {name:<10}{spent:>9,.0f} µs{'  (slowest)' if name == self.slowest else ''}")
         return "\n".join(lines)
 
 
 def bench(module: DataModule, split: str = "train", seconds: float = 5.0) -> Timing:
-    """Load for up to `seconds`, then go over the same samples again for as long, with a consumer that does nothing."""
+    """Load for up to `seconds`, then go over the same samples again for as long, with a consumer that does nothing.
+
+    Args:
+        module: Any of this package's DataModules.
+        split: The one to load.
+        seconds: For each of the two timings.
+
+    Example:
+        >>> print(bench(data, seconds=2))
+    """
     loader = module.dataloader(split)
     try:
         start = time.perf_counter()
@@ -84,14 +93,17 @@ def _stages(loader: Loader) -> dict[str, float]:
 
     indices = np.random.default_rng(0).permutation(len(dataset))[:_TRIAL_SAMPLES]
     with random_states_kept():
-        for index, row in zip(indices, dataset.table.rows_at(indices).tolist(), strict=True):
-            request = Request(np.array([index]), np.array([index], np.uint64), dataset.bucket(index))
+        for index in indices:
+            task = Task(np.array([index]), np.array([index], np.uint64), dataset.bucket(index))
+            (piece,) = dataset.table.pieces(task.indices)
+            part, row = dataset.parts[piece.prefix], int(piece.table.rows_at(piece.indices)[0])
+            frame = Frame(part.programs[task.bucket], int(index))
             before = sum(spent.values())
             with suppress(Exception):  # a bad sample has been reported already
-                for reader in dataset.readers(request.bucket).values():
+                for reader in part.readers[task.bucket].values():
                     if not isinstance(reader.column, Arrays):
-                        timed("decode", reader.open, row, index, timed("read", reader.column.read, row))
+                        timed("decode", reader.open, row, frame, timed("read", reader.column.read, row))
             # Loading reads and decodes once more, and the rest of its time is the transform's.
             spent["transform"] -= sum(spent.values()) - before
-            timed("transform", dataset.load, request, Workspace())
+            timed("transform", dataset.load, task, Workspace())
     return {stage: max(0.0, seconds) / len(indices) * 1e6 for stage, seconds in spent.items()}

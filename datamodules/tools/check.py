@@ -13,11 +13,11 @@ from PIL import Image
 
 from datamodules.decode.images import decode
 from datamodules.decode.masks import MaskFormat
-from datamodules.errors import DataError
+from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import check_alignable
 from datamodules.modules.base import DataModule
 from datamodules.modules.preview import as_pil
-from datamodules.table.fields import IMAGE, LABEL, MASK
+from datamodules.table.fields import IMAGE, LABEL, MASK, Kind
 from datamodules.table.skipped import Failure
 from datamodules.tools.records import Record, each_record, splits_of, suffix_of
 from datamodules.tools.report import Copy, Problem, Report
@@ -35,12 +35,20 @@ class _Seen(NamedTuple):
 
 
 def check(module: DataModule) -> Report:
-    """Unreadable files, missing partners, duplicates, leaks between splits, conflicting labels, and statistics."""
+    """Unreadable files, missing partners, duplicates, leaks between splits, conflicting labels, and statistics.
+
+    Args:
+        module: Any of this package's DataModules.
+
+    Example:
+        >>> report = check(data)
+        >>> report.ok, report.leaks
+    """
     module = module.with_options(on_error="skip")
     module.skipped.quiet = True
     splits = splits_of(module)
-    if any(len(table) and not table.images for table in module.tables.values()):
-        log.warning("Your code makes these images. If it crops or flips them, copies and leaks go unnoticed.")
+    if any(leaf.items is not None for table in module.tables.values() for leaf in table.leaves.values()):
+        log.info("Your code makes these images. Copies that it crops or flips at random are not found.")
     report = Report(incomplete=[Problem(id, message) for id, message in module.skipped.items()])
     look = partial(_look, MaskFormat.of(module.mask_values, module.ignore_index))
     good: list[tuple[Record, Signature, list[str]]] = []
@@ -49,6 +57,8 @@ def check(module: DataModule) -> Report:
         report.samples[split] = 0
         try:
             module.dataset(split)
+        except OptionError:
+            pass  # about the transforms, which are not what is checked
         except DataError as error:  # masks that training would refuse
             report.unreadable.append(Problem(split, str(error)))
         balance = Counter(dict.fromkeys(module.classes or (), 0))
@@ -83,7 +93,8 @@ def _look(mask_format: MaskFormat, record: Record) -> _Seen | Failure:
         images, values = record.read()
         image = _decoded(images[IMAGE])
         for field in images.keys() - {IMAGE}:
-            partner = mask_format.decode(images[field]) if field == MASK else decode(images[field])
+            is_mask = field == MASK or record.table.kinds.get(field) is Kind.MASK
+            partner = mask_format.decode(images[field]) if is_mask else decode(images[field])
             check_alignable(partner.size, image.size[::-1], record.where())
     except Exception as error:
         return Failure.of(record.id, getattr(error, "filename", None) or record.where(field), error)

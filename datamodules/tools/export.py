@@ -15,7 +15,7 @@ from datamodules.modules.base import DataModule
 from datamodules.sources.naming import is_image_name, normalize_name
 from datamodules.system.files import PathLike
 from datamodules.table.fields import ID, IMAGE, LABEL
-from datamodules.tools.records import Record, each_record, new_folder, read_or_skip, splits_of, suffix_of
+from datamodules.tools.records import Record, each_record, file_name, new_folder, read_or_skip, splits_of, suffix_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,16 @@ _PLACE: dict[str, Callable[[str, Path], object]] = {"copy": shutil.copyfile, "sy
 
 
 def export_split(module: DataModule, destination: PathLike, method: Method = "copy") -> dict[str, int]:
-    """Write `<split>/<class>/…`, or with "manifest" `<split>.jsonl`, and return how many samples each split has."""
+    """Write `<split>/<class>/…`, or with "manifest" `<split>.jsonl`, and return how many samples each split has.
+
+    Args:
+        module: Any of this package's DataModules.
+        destination: A folder that does not exist yet, outside the data.
+        method: "copy", "symlink", "hardlink" or "manifest".
+
+    Example:
+        >>> export_split(data, "photos-split", "symlink")
+    """
     counts: Counter[str] = Counter()
     with new_folder(destination, module) as folder:
         for split in splits_of(module):
@@ -37,7 +46,7 @@ def export_split(module: DataModule, destination: PathLike, method: Method = "co
                     _into_class_folder(record, *content, folder, method)
                 counts[split] += bool(content)
             if lines:
-                (folder / f"{split}.jsonl").write_text("".join(lines), "utf-8")
+                (folder / f"{file_name(split)}.jsonl").write_text("".join(lines), "utf-8")
     classes = module.classes or []
     if classes != sorted_names(classes) or (all(map(str.isdecimal, classes)) and len(classes) > 1):
         log.info("To keep the class indices, read the result with classes=%s.", classes)
@@ -50,7 +59,7 @@ def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], fol
     """Images that have a file are named where they lie; the others get one beside the manifest."""
     paths = {field: record.path(field) for field in images}
     for field in (field for field, path in paths.items() if path is None):
-        target = _unused(folder / field / record.split, _parts(record.id), images[field])
+        target = _unused(folder / field / file_name(record.split), _parts(record.id), images[field])
         target.write_bytes(images[field])
         paths[field] = target.relative_to(folder).as_posix()
     if record.table.classes is not None and LABEL in values:
@@ -67,7 +76,7 @@ def _into_class_folder(
     label = values.get(LABEL)
     if list(images) != [IMAGE] or not (isinstance(label, int) or record.split == "predict"):
         raise OptionError('Class folders hold one image and one class to a sample. Write a "manifest" instead.')
-    place, parts = folder / record.split, _parts(record.id)
+    place, parts = folder / file_name(record.split), _parts(record.id)
     if isinstance(label, int):
         name = "_".join(_parts((record.class_names(label) or [str(label)])[0]))
         place, parts = place / name, parts[parts.index(name) + 1 :] if name in parts[:-1] else parts

@@ -30,6 +30,14 @@ li { overflow-wrap: anywhere }
 
 
 def to_html(report: Report) -> str:
+    """A page that shows the findings, with the images of any copies.
+
+    Args:
+        report: What `check` returned.
+
+    Example:
+        >>> Path("report.html").write_text(to_html(check(data)), "utf-8")
+    """
     counts = {title: len(found) for title, found in (report.problems | report.copies).items()}
     cards = "".join(
         f'<div class="card {("bad" if at < 3 else "odd") if count else ""}"><b>{count:,}</b>{title}</div>'

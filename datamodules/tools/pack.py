@@ -13,7 +13,7 @@ from datamodules.sources.tar.shards import PACK_NOTE
 from datamodules.system.files import PathLike, absolute
 from datamodules.table import Numbers
 from datamodules.table.fields import ID, IMAGE, LABEL, TEXT
-from datamodules.tools.records import each_record, new_folder, read_or_skip, splits_of, suffix_of
+from datamodules.tools.records import each_record, file_name, new_folder, read_or_skip, splits_of, suffix_of
 
 VERSION = 1
 
@@ -21,9 +21,20 @@ Members = dict[str, bytes]  # by suffix
 
 
 def pack(module: DataModule, destination: PathLike, shard_bytes: int = 500_000_000) -> dict[str, list[Path]]:
-    """Write `<split>-000000.tar` and so on, and return each split's shards. Images keep their very bytes."""
+    """Write `<split>-000000.tar` and so on, and return each split's shards. Images keep their very bytes.
+
+    Args:
+        module: Any of this package's DataModules.
+        destination: A folder that does not exist yet, outside the data.
+        shard_bytes: The size at which a shard is closed.
+
+    Example:
+        >>> pack(data, "shards", shard_bytes=200_000_000)
+    """
     with new_folder(destination, module) as folder:
-        names = {split: _write(_samples(module, split), folder, split, shard_bytes) for split in splits_of(module)}
+        names = {
+            split: _write(_samples(module, split), folder, file_name(split), shard_bytes) for split in splits_of(module)
+        }
         shards = [name for each in names.values() for name in each]
         labelled = any(isinstance(table.columns.get(LABEL), Numbers) for table in module.tables.values())
         kind = "regression" if labelled and module.classes is None else None

@@ -1,10 +1,11 @@
 """Any module's samples as they are stored, before any transform."""
 
 import io
+import re
 import shutil
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,21 +18,19 @@ from PIL import Image
 
 from datamodules.decode.images import decode, open_image
 from datamodules.errors import OptionError
-from datamodules.loading.items import ItemSamples
-from datamodules.loading.mixture import INDEX, PART, MixedSamples, as_fields
-from datamodules.loading.samples import Samples
+from datamodules.loading.items import ItemReader
 from datamodules.modules.base import DataModule
-from datamodules.modules.mixed import MixedDataModule
 from datamodules.modules.preview import as_pil
 from datamodules.sources.naming import conventional
-from datamodules.splits.assignment import SPLITS
 from datamodules.system.files import PathLike, absolute
 from datamodules.system.limits import usable_cores
 from datamodules.system.progress import track
 from datamodules.system.storage import is_url
 from datamodules.table import Files, Table
-from datamodules.table.fields import FIELDS, ID, IMAGE, IMAGE_FIELDS, ITEM, LABEL
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, ITEM
+from datamodules.table.samples import as_fields
 from datamodules.table.skipped import Failure
+from datamodules.table.split import Role
 
 T = TypeVar("T")
 Content = tuple[dict[str, bytes], dict[str, Any]]
@@ -45,7 +44,7 @@ class Record:
     table: Table
     index: int
     prefix: str = ""  # of its id in a mixture
-    relabel: Sequence[int] | None = None  # our index for each of a torch dataset's own
+    items: ItemReader | None = None
 
     @property
     def id(self) -> str:
@@ -70,11 +69,10 @@ class Record:
         """All but the images that we decode, as plain Python values where they are small."""
         values: dict[str, Any] = {}
         for name, column in self.table.columns.items():
-            if name != ID and name not in self.table.images:
-                (value,) = column.take(np.array([self._row]))
-                values |= _named(value) if name in (ITEM, FIELDS) else {name: value}
-        if self.relabel is not None and LABEL in values:
-            values[LABEL] = self.relabel[values[LABEL]]
+            if name == ITEM and self.items:
+                values |= _named(self.items.read(self._row))
+            elif name != ID and name not in self.table.images:
+                (values[name],) = column.take(np.array([self._row]))
         return {name: value if name in IMAGE_FIELDS else _plain(value) for name, value in values.items()}
 
     def read(self) -> Content:
@@ -98,29 +96,28 @@ class Record:
 
 def splits_of(module: DataModule) -> list[str]:
     """Prediction counts only where it has data of its own."""
-    tables = module.tables
-    own = all(tables["predict"].columns[ID] is not tables[split].columns[ID] for split in SPLITS if split in tables)
-    return [split for split in SPLITS if split in tables] + ["predict"] * (
-        own and not isinstance(module, MixedDataModule)
-    )
+    return [split.name for role in Role for split in module.catalogue.with_role(role) if not split.borrowed_from]
 
 
-def records(module: DataModule, split: str, shuffle: bool = False) -> Iterator[Record]:
-    table = module.tables[split]
-    if stream := module.streams.get(split):
-        for place, item in enumerate(stream.items(0, 0)):
-            yield Record(split, replace(stream.table([item], [place]), classes=table.classes), 0)
+def file_name(split: str) -> str:
+    """For a split's folder or files. That of "val/shifted" is "val-shifted"."""
+    return re.sub(r"[^\w.-]", "-", split)
+
+
+def records(module: DataModule, name: str, shuffle: bool = False) -> Iterator[Record]:
+    split = module.catalogue.splits[name]
+    if split.stream:
+        for place, item in enumerate(split.stream.items(0, 0)):
+            table = replace(split.stream.table([item], [place]), classes=split.table.classes)
+            yield Record(name, table, 0, items=None if table.items is None else ItemReader(table))
         return
-    samples = module.dataset(split) if isinstance(module, MixedDataModule) or ITEM in table.columns else None
-    for index in (np.random.RandomState(0).permutation(len(table)) if shuffle else np.arange(len(table))).tolist():
-        yield Record(split, table, index) if samples is None else _record(split, samples, index, "")
-
-
-def _record(split: str, samples: Samples, index: int, prefix: str) -> Record:
-    if isinstance(samples, MixedSamples):
-        part, within = (int(samples.table.take(name, np.array([index]))[0]) for name in (PART, INDEX))
-        return _record(split, samples.parts[part], within, f"{prefix}{part}/")
-    return Record(split, samples.table, index, prefix, samples.relabel if isinstance(samples, ItemSamples) else None)
+    # A dataset's own code runs as it does for this split's loader.
+    has_items = any(leaf.items is not None for leaf in split.table.leaves.values())
+    readers = {prefix: part.items for prefix, part in module.dataset(name).parts.items()} if has_items else {}
+    count = len(split.table)
+    for index in np.random.RandomState(0).permutation(count) if shuffle else np.arange(count):
+        (piece,) = split.table.pieces(np.array([index]))
+        yield Record(name, piece.table, int(piece.indices[0]), piece.prefix, readers.get(piece.prefix))
 
 
 def each_record(
@@ -128,7 +125,7 @@ def each_record(
 ) -> Iterator[tuple[Record, T]]:
     """Every record with what `work` makes of it, in order, on threads unless the user's own code makes the samples."""
     table = module.tables[split]
-    threads = 2 * usable_cores() if table.images else 1
+    threads = 2 * usable_cores() if all(leaf.images for leaf in table.leaves.values()) else 1
     running: deque[tuple[Record, Future[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for record in track(records(module, split, shuffle), f"{title} {split}", len(table) or None, " samples"):
@@ -161,7 +158,7 @@ def new_folder(destination: PathLike, module: DataModule) -> Iterator[Path]:
     final = absolute(destination)
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise OptionError(f"{final} exists already. Name a new folder.")
-    for source in getattr(module, "modules", [module]):
+    for source in module.part_modules().values():
         root = getattr(source, "root", None)
         if root is not None and final.resolve().is_relative_to(absolute(root).resolve()):
             raise OptionError(f"{final} is inside the data, which is never changed. Name a folder outside {root}.")

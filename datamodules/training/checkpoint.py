@@ -1,48 +1,61 @@
-"""Our state in a checkpoint file, for when Lightning does not hand it over."""
+"""Our state in a checkpoint, whichever module or loader saved it, and what it says about evaluating other data."""
 
-import logging
 import os
 import pickle
-import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
+from glob import glob
 from typing import Any
 
 import fsspec
+import torch
 
+from datamodules.errors import ResumeError, summarize
+from datamodules.splits.catalogue import Catalogue
+from datamodules.splits.fingerprint import is_resplit
+from datamodules.splits.trained import trained_among
 from datamodules.system.files import PathLike
-from datamodules.system.storage import without_secrets
+from datamodules.table.split import Split
 from datamodules.training.cursor import is_our_state
+from datamodules.training.fit_loop import loader_states
 
-log = logging.getLogger(__name__)
-
-
-def state_in_checkpoint(path: PathLike) -> Mapping[str, Any]:
-    """The state of whichever of our modules saved it, or else an empty one. No weights are read, and no code is run."""
-    try:
-        with fsspec.open(os.fspath(path), expand=False) as file, zipfile.ZipFile(file) as archive:
-            pickled = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            checkpoint = _PlainValues(archive.open(pickled)).load()
-    except (OSError, zipfile.BadZipFile, StopIteration, pickle.UnpicklingError):  # a sharded one is a folder
-        log.warning("Cannot look up the classes that %s was trained on.", without_secrets(os.fspath(path)))
-        return {}
-    return next((each for each in checkpoint.values() if isinstance(each, Mapping) and is_our_state(each)), {})
+_BESIDE_SHARDS = ("meta.pt", "*/*model_states.pt")  # where FSDP and DeepSpeed keep all but the weights
 
 
-class _PlainValues(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "getattr":  # how a nested class is named
-            return lambda *_: _Ignored
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Ignored
-
-    def persistent_load(self, storage: object) -> None:
-        """Stands for a tensor's data."""
+def states_in(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A module's, or else those of the training loaders."""
+    return list(filter(is_our_state, checkpoint.values())) or list(filter(is_our_state, loader_states(checkpoint)))
 
 
-class _Ignored:
-    """Takes the place of every object, however its pickle builds it."""
+def states_at(path: PathLike) -> list[Mapping[str, Any]]:
+    """From a checkpoint that a Trainer has just loaded without showing it to any callback. No weights are kept."""
+    path = os.fspath(path)
+    if os.path.isdir(path):
+        found = [
+            os.path.join(path, each) for pattern in _BESIDE_SHARDS for each in sorted(glob(pattern, root_dir=path))
+        ]
+        if not found:
+            raise ResumeError(f"Cannot look up the classes of {path}. Load its weights into the model yourself.")
+        path = found[0]
+    with fsspec.open(path, expand=False) as file:
+        try:
+            return states_in(torch.load(file, "meta", weights_only=True))
+        except pickle.UnpicklingError:  # so the Trainer was told to trust it
+            file.seek(0)
+            return states_in(torch.load(file, "meta", weights_only=False))
 
-    def __init__(self, *arguments: object, **options: object) -> None:
-        pass
 
-    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
+def check_not_trained_on(split: Split, catalogue: Catalogue, state: Mapping[str, Any]) -> None:
+    then, now = state["data"], catalogue.fingerprint
+    if then.get(split.name, {}).get("ids") == now[split.name]["ids"]:
+        return  # as in training
+    if state.get("trained") is None:  # a checkpoint from 0.1.0
+        found = "" if not is_resplit(then, now) else "samples"
+    else:
+        ids = trained_among(split.table, state["trained"])
+        found = f"samples, such as {summarize(ids[:3])}," if ids else ""
+    if found:
+        raise ResumeError(
+            f"The {split.name} split has {found} that the checkpoint was trained on, because the data is split "
+            "otherwise now. Give the options and the data of its run; a split_file keeps a split as files are added. "
+            "To score them all the same, set allow_trained_samples=True."
+        )

@@ -1,11 +1,17 @@
-"""How far training has come, as plain values for a checkpoint."""
+"""How far training has come, as plain values for a checkpoint.
+
+Under a Trainer, a pass only notes where each of its batches ends, and the count of finished steps says which of those
+notes holds. So neither reading ahead nor a look at the batches moves the cursor. By hand, handing a batch over does.
+"""
 
 import logging
-from collections import deque
+import threading
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from datamodules.errors import ResumeError
+from datamodules.splits.catalogue import Catalogue
 from datamodules.splits.fingerprint import Fingerprint, changes
 from datamodules.training.fit_loop import FitLoop
 
@@ -15,87 +21,171 @@ VERSION = 1
 
 
 class Mark(NamedTuple):
+    """A place in the data. Epochs are counted here, because Lightning's count skips numbers after some restarts."""
+
+    epoch: int = 0
     position: int = 0  # samples consumed in this epoch, over all ranks
     done: bool = False
+    seed: int | None = None
+    order: str = ""  # the signature of this epoch's order
+    exact: bool = True  # False if the model may have had other batches than those before `position`
+
+    @property
+    def upcoming(self) -> "Mark":
+        """Where the next batch comes from."""
+        return self.next_epoch if self.done else self
+
+    @property
+    def next_epoch(self) -> "Mark":
+        return Mark(self.epoch + 1, seed=self.seed)
+
+    @property
+    def in_mid_epoch(self) -> bool:
+        return bool(self.position) and not self.done
+
+
+@dataclass
+class Trail:
+    """The mark after each step since `start`. A wrapper that cycles a loader makes several laps in one."""
+
+    start: Mark
+    marks: dict[int, Mark] = field(default_factory=dict)
+    steps: int = 0  # that have been noted
+    lap: tuple[int, Mark] | None = None  # the step before the latest lap, and where that lap starts
+    thread: int | None = None  # that took the latest batch
+
+    def note(self, step: int, mark: Mark) -> None:
+        if step > self.steps:
+            self.marks[step], self.steps, self.thread = mark, step, threading.get_ident()
+
+    @property
+    def latest(self) -> Mark:
+        return self.marks.get(self.steps, self.start)
 
 
 class Cursor:
-    """Epochs are counted here, because Lightning's count skips numbers after some restarts."""
-
     def __init__(self) -> None:
-        self.epoch = 0
-        self.seed: int | None = None
-        self.order = ""  # the signature of this epoch's order
+        self.loop: FitLoop | None = None  # while a fit is under way
         self.saved: Mapping[str, Any] | None = None  # the state that was loaded, if any
         self.just_loaded = False
-        self.loop: FitLoop | None = None
-        self._unchecked: Fingerprint | None = None
-        self._restart(Mark())
+        self.outdates_a_pass = False  # one has begun from where the cursor no longer is
+        self.regrouped = False  # a wrapper makes other steps of our batches
+        self._last_loop: FitLoop | None = None
+        self._unchecked = False
+        self._trail = Trail(Mark())
+        self._steps_before: int | None = None
 
     @property
     def mark(self) -> Mark:
         """After the last batch that was trained on."""
-        consumed = self._consumed
-        mark = self._marks[max(0, len(self._marks) - 1 - (self._handed - consumed))]
-        return Mark(mark.position, True) if consumed and self.loop and self.loop.epoch_is_spent else mark
+        trail, steps = self._trail, self._finished_steps
+        if self.loop is None:
+            reads_ahead = trail.thread not in (None, threading.get_ident())
+            return trail.latest._replace(exact=False) if reads_ahead else trail.latest
+        if not steps or not trail.steps:
+            return trail.start
+        mark = trail.marks.get(steps)
+        if mark is None or self.regrouped:
+            mark = (mark or trail.latest)._replace(done=False, exact=False)
+        return mark._replace(done=True) if self.loop.epoch_is_spent else mark
 
-    @property
-    def _consumed(self) -> int:
-        processed = self.loop.processed if self.loop else None
-        return self._handed if processed is None else min(self._handed, max(0, processed))
+    def begin_pass(self) -> tuple[Trail, int, Mark]:
+        """The trail to note marks in, the step that the pass follows, and where in the data it starts."""
+        if self.loop is None:
+            self.restart(self._trail.latest.next_epoch if self._trail.steps else self._trail.start)
+        trail = self._trail
+        if trail.steps and trail.latest.done and self._finished_steps:
+            trail.lap = trail.steps, trail.latest.next_epoch
+        trail.lap = trail.lap or (0, trail.start.upcoming)
+        return trail, *trail.lap
 
-    def open(self, loop: FitLoop | None) -> None:
-        """Get ready for a pass: the rest of a loaded epoch, or else a new one. Doing it twice changes nothing."""
+    def hand_over(self, trail: Trail, step: int, mark: Mark) -> None:
+        trail.note(step, mark)
+        if self.loop is None:
+            trail.marks.pop(step - 1, None)
+            self.just_loaded = False
+
+    def restart(self, mark: Mark) -> None:
+        old, before, after = self._trail, self._trail.start.upcoming, mark.upcoming
+        moves = (before.epoch, before.position) != (after.epoch, after.position)
+        self.outdates_a_pass |= moves and old.lap is not None
+        # A pass that was begun early, as a stream's is, goes on if it began in the right place.
+        if self.loop is None or self._finished_steps or moves:
+            self._trail = Trail(mark)
+        else:
+            old.start = mark
+        self._steps_before = None
+
+    def follow(self, loop: FitLoop) -> None:
+        """A fit begins. A second one of the same Trainer goes on as a resumed one would."""
+        self.restart(self.mark)
+        if loop.is_same(self._last_loop):
+            self.just_loaded = True
+        elif not self.just_loaded:
+            self.saved = None
+            self.restart(Mark(loop.epoch))
+        self.loop = self._last_loop = loop
+        self.outdates_a_pass = self.regrouped = False
+
+    def unfollow(self) -> None:
+        if self.loop:
+            mark, self.loop = self.mark, None
+            self.restart(mark)
+
+    def begin_epoch(self) -> None:
         mark = self.mark
-        if loop and not loop.is_same(self.loop) and not self.just_loaded:
-            self.epoch, self.saved, mark = loop.epoch, None, Mark()
-        elif mark.done or self._consumed:
-            self.epoch, mark = self.epoch + 1, Mark()
-        self._restart(mark)
-        self.loop = loop
+        self.restart(mark.upcoming if self.just_loaded or not mark.position else mark.next_epoch)
+        self.just_loaded = False
 
-    def hand_over(self, position: int, last: bool) -> None:
-        if self._handed and self._marks[-1].position == position:
-            return  # another loader of the same module has taken this step
-        self._marks.append(Mark(position, last))
-        self._handed += 1
-        self.just_loaded &= self.loop is not None
-
-    def end_epoch(self) -> None:
-        self._restart(Mark(self.mark.position, True))
+    def begin_step(self) -> None:
+        assert self.loop
+        if self._steps_before is None:
+            self._steps_before, self.just_loaded = self.loop.finished_steps, False
+        self._trail.marks.pop(self._finished_steps - 1, None)
 
     def check(self, data: Fingerprint, restart_epoch: bool) -> None:
         """Compare the data with what the loaded checkpoint was trained on."""
-        if self._unchecked is not None and (changed := changes(self._unchecked, data)):
-            if not restart_epoch:
-                raise ResumeError(
-                    f"The data has changed since the checkpoint: {changed}. Restore it, or set "
-                    'on_data_change="restart_epoch" to go on with the new data.'
-                )
-            log.info("The data has changed since the checkpoint (%s), so the epoch starts again.", changed)
-            self._restart(Mark(done=self.mark.done))
-        self._unchecked = None
+        if not self._unchecked or self.saved is None:
+            return
+        mark, problem = self.mark, ""
+        if changed := changes(self.saved["data"], data):
+            problem = f"The data has changed since the checkpoint: {changed}. Restore it"
+        elif mark.in_mid_epoch and not mark.exact:
+            problem = (
+                "The checkpoint's place in its epoch is unknown, because a wrapper read the loader ahead on another "
+                "thread, or regrouped its batches. Resume from the end of an epoch"
+            )
+        if problem and not restart_epoch:
+            raise ResumeError(f'{problem}, or set on_data_change="restart_epoch" to start the epoch again.')
+        if problem:
+            log.info("%s, so the epoch starts again.", problem.rpartition(". ")[0])
+            self.restart(Mark(mark.epoch, 0, mark.done, mark.seed))
+        self._unchecked = False
 
-    def state_dict(self, data: Fingerprint, classes: list[str] | None) -> dict[str, Any]:
-        position, done = self.mark
-        state = {"version": VERSION, "seed": self.seed, "epoch": self.epoch, "position": position, "done": done}
-        return {**state, "order": self.order, "classes": classes, "data": self._unchecked or data}
+    def state_dict(self, catalogue: Catalogue) -> dict[str, Any]:
+        data: dict[str, Any] = {"data": catalogue.fingerprint, "trained": catalogue.training_sketch}
+        if self._unchecked and self.saved:
+            data = {"data": self.saved["data"], "trained": self.saved.get("trained")}
+        return {"version": VERSION, **self.mark._asdict(), "classes": catalogue.classes, **data}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seed, self.epoch, self.order = state["seed"], state["epoch"], state["order"]
-        self.saved, self.just_loaded, self.loop, self._unchecked = state, True, None, state["data"]
-        self._restart(Mark(state["position"], state["done"]))
+        self.saved, self.just_loaded, self._unchecked = state, True, True
+        self.outdates_a_pass |= self._trail.lap is not None
+        self._trail = Trail(Mark(**{name: state[name] for name in Mark._fields if name in state}))
+        self._steps_before = None
 
-    def _restart(self, mark: Mark) -> None:
-        self._marks = deque([mark], maxlen=4)  # Lightning is never more than two batches behind
-        self._handed = 0
+    @property
+    def _finished_steps(self) -> int:
+        if self.loop is None or self._steps_before is None:
+            return 0
+        return max(0, self.loop.finished_steps - self._steps_before)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "loop": None, "_marks": deque([self.mark], maxlen=4), "_handed": self._consumed}
+        return {**self.__dict__, "loop": None, "_last_loop": None, "_trail": Trail(self.mark)}
 
 
-def is_our_state(state: Mapping[str, Any]) -> bool:
-    if "position" not in state or "version" not in state:
+def is_our_state(state: object) -> bool:
+    if not isinstance(state, Mapping) or "position" not in state or "version" not in state:
         return False
     if state["version"] > VERSION:
         raise ResumeError(

@@ -9,41 +9,78 @@ import inspect
 import math
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
-from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
-from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
 
 _COUNTERS = ("ready", "started", "processed", "completed")
-_HOOK_CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook")
+_HOOK_CALLERS = (
+    "_call_callback_hooks",
+    "_call_lightning_module_hook",
+    "_call_lightning_datamodule_hook",
+    "_call_strategy_hook",
+)
 
 
-def within_a_hook() -> bool:
-    """Whether Lightning is waiting for a hook or step of the user's model or callbacks."""
-    return any(frame.f_code.co_name in _HOOK_CALLERS for frame, _ in traceback.walk_stack(inspect.currentframe()))
+class Caller(NamedTuple):
+    """A Trainer that is waiting for this call, either in a hook of the user's, or in a loop that may be its fit's."""
+
+    trainer: Trainer
+    in_hook: bool
+    is_fit: bool
 
 
-def within_evaluation() -> bool:
-    return any(isinstance(owner, _EvaluationLoop) for owner in _lightnings_callers())
-
-
-def evaluated_checkpoint() -> Any:
-    """The path of the checkpoint that a calling Trainer is validating, testing or predicting with."""
-    trainer = next((owner for owner in _lightnings_callers() if isinstance(owner, Trainer)), None)
-    return trainer.ckpt_path if trainer and trainer.state.fn != "fit" else None
-
-
-def _lightnings_callers() -> Iterator[Any]:
-    """Lightning's objects whose methods are on the stack, the innermost first."""
+def calling_trainer() -> Caller | None:
+    """For a loader that a Trainer got in place of its module. Lightning tells it nothing, so the stack must."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if "lightning" in frame.f_code.co_filename:
-            yield frame.f_locals.get("self")
+        if frame.f_globals.get("__name__", "").startswith("lightning.pytorch."):
+            if frame.f_code.co_name in _HOOK_CALLERS:
+                return Caller(frame.f_locals["trainer"], in_hook=True, is_fit=False)
+            if isinstance(loop := frame.f_locals.get("self"), _Loop):
+                fit = loop.trainer.fit_loop
+                return Caller(loop.trainer, in_hook=False, is_fit=loop is fit or loop is fit.epoch_loop)
+    return None
+
+
+def loaders_of(trainer: Trainer) -> list[Any]:
+    """All that the Trainer iterates itself."""
+    fit = trainer.fit_loop
+    loops: list[Any] = [fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+    return [each for loop in loops if loop._combined_loader is not None for each in loop._combined_loader.flattened]
+
+
+def checkpoint_in_hand(trainer: Trainer) -> dict[str, Any]:
+    """The checkpoint whose loops the Trainer has yet to restore, or else an empty one."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def loader_states(checkpoint: Mapping[str, Any]) -> list[Any]:
+    return list(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", []))
+
+
+def reopen_epoch_in(checkpoint: Mapping[str, Any]) -> None:
+    """Undo the closing of an epoch that `max_steps`, `max_time` or a callback cut short."""
+    if progress := checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress"):
+        _reopen(progress)
+
+
+def _reopen(progress: MutableMapping[str, Any]) -> bool:
+    finished = progress["current"]["processed"]
+    if progress["current"]["started"] > finished:
+        return False
+    for tracker in ("current", "total"):
+        progress[tracker] = _epoch_counters(max(finished - 1, 0), begun=True)
+    return True
+
+
+def _epoch_counters(finished: int, begun: bool) -> dict[str, int]:
+    return {"ready": finished + begun, "started": finished + begun, "processed": finished, "completed": finished}
 
 
 class Lockstep(NamedTuple):
@@ -56,87 +93,62 @@ class Lockstep(NamedTuple):
 class FitLoop:
     """The loop that is driving a loader."""
 
-    def __init__(self, loop: _FitLoop) -> None:
-        self._reference = weakref.ref(loop)
-        self._processed_before = 0
-        self.start_counting()
-
-    @classmethod
-    def calling(cls, directly: bool = False) -> "FitLoop | None":
-        """The fit loop that is fetching from the caller, or that called it `directly`.
-
-        Only the stack can tell: `fit(model, loader)` gives a loader no Trainer, and a callback that takes a look at
-        the training batches must not move the cursor.
-        """
-        fetcher = None
-        for owner in _lightnings_callers():
-            if isinstance(owner, _EvaluationLoop):
-                return None
-            if isinstance(owner, _DataFetcher):
-                fetcher = fetcher or owner
-            elif isinstance(owner, _FitLoop):
-                return cls(owner) if directly or (fetcher and fetcher is owner._data_fetcher) else None
-        return None
+    def __init__(self, trainer: Trainer) -> None:
+        self._reference = weakref.ref(trainer.fit_loop)
 
     @property
     def _loop(self) -> Any:
         return self._reference()
 
     @property
-    def running(self) -> bool:
-        return self._loop is not None and bool(self._loop.trainer.state.status == "running")
-
-    @property
     def epoch(self) -> int:
         return int(self._loop.epoch_progress.current.processed)
 
     @property
-    def overfitting(self) -> bool:
-        return bool(self._loop.trainer.overfit_batches)
+    def loaders(self) -> list[Any]:
+        return [] if self._loop._combined_loader is None else list(self._loop._combined_loader.flattened)
 
     @property
-    def has_one_loader(self) -> bool:
-        return len(self._loop._combined_loader.flattened) == 1
-
-    @property
-    def can_conform(self) -> bool:
-        """Several loaders have a place in the epoch in common only if it has a known length."""
-        return self.has_one_loader or all(sized_len(each) is not None for each in self._loop._combined_loader.flattened)
+    def length(self) -> int | None:
+        """Of its loaders together, before any limit."""
+        lengths = [sized_len(each) for each in self.loaders]
+        return None if None in lengths else max(filter(None, lengths), default=0)
 
     def lockstep(self, loader: object) -> Lockstep | None:
-        """How the loop goes through several loaders at once, if this is one of them and not within one."""
-        if self.has_one_loader or not self.can_conform or loader not in self._loop._combined_loader.flattened:
+        """How the loop goes through several loaders of known lengths at once, if this is one and not within one."""
+        if len(self.loaders) < 2 or not any(each is loader for each in self.loaders) or self.length is None:
             return None
         return Lockstep(int(self._loop.max_batches), self._loop._combined_loader._mode == "max_size_cycle")
-
-    def belongs_to(self, trainer: Any) -> bool:
-        return self._loop is trainer.fit_loop
 
     def is_same(self, other: "FitLoop | None") -> bool:
         return other is not None and other._loop is self._loop
 
-    def start_counting(self) -> None:
-        self._processed_before = self._loop.epoch_loop.batch_progress.total.processed
-
     @property
-    def processed(self) -> int | None:
-        """Batches trained on since `start_counting`: fewer than were fetched, after an exception or a look ahead."""
-        if self._loop is None or isinstance(self._loop._data_fetcher, _DataLoaderIterDataFetcher):
-            return None  # a step that fetches for itself may take several
-        return int(self._loop.epoch_loop.batch_progress.total.processed - self._processed_before)
+    def finished_steps(self) -> int:
+        """Counts up by one for each batch that was trained on."""
+        fetcher = self._loop._data_fetcher
+        if isinstance(fetcher, _DataLoaderIterDataFetcher):  # a step that fetches for itself may take several
+            return int(fetcher.fetched)
+        return int(self._loop.epoch_loop.batch_progress.total.processed)
 
     @property
     def epoch_is_spent(self) -> bool:
         """Whether Lightning wants no more batches of this epoch, though there may be more, as under a limit."""
-        if self._loop is None:
-            return False
         batches = self._loop.epoch_loop.batch_progress
         return bool(batches.is_last_batch and batches.current.processed == batches.current.ready)
 
     def hand_over_states(self) -> None:
         """Give the loaders their states from the checkpoint, which Lightning often neglects to do."""
-        states, self._loop._combined_loader_states_to_load = self._loop._combined_loader_states_to_load, []
-        self._loop._combined_loader._load_state_dicts(states)
+        if self.loaders and (states := self._loop._combined_loader_states_to_load):
+            self._loop._combined_loader_states_to_load = []
+            self._loop._combined_loader._load_state_dicts(states)
+
+    def drop_loaders(self) -> None:
+        """Have them made again. `estimated_stepping_batches` may have made them before a checkpoint was loaded."""
+        self._loop._combined_loader = None
+
+    def fetch_anew(self) -> None:
+        iter(self._loop._data_fetcher)
 
     @property
     def in_mid_epoch(self) -> bool:
@@ -144,16 +156,17 @@ class FitLoop:
         return bool(epochs.started > epochs.processed)
 
     def reopen_epoch(self) -> None:
-        """Undo the closing of an epoch that `max_steps`, `max_time` or a callback cut short."""
-        if not self.in_mid_epoch:
-            self._set_epochs(max(self.epoch - 1, 0), begun=True)
+        """As `reopen_epoch_in`, once the loop has been restored."""
+        if _reopen(progress := self._loop.epoch_progress.state_dict()):
+            self._loop.epoch_progress.load_state_dict(progress)
             self._loop.restarting = True
             self._loop.update_restart_stage()
 
     def start_afresh(self) -> None:
         """Begin an epoch as if there had been no restart."""
         self._settle_batches()
-        self._set_epochs(self.epoch, begun=False)
+        counters = _epoch_counters(self.epoch, begun=False)
+        self._loop.epoch_progress.load_state_dict({"current": counters, "total": counters})
         self._loop.reset_restart_stage()
         self._loop.epoch_loop.restarting = False
 
@@ -180,14 +193,9 @@ class FitLoop:
         batches = _parse_num_batches(RunningStage.TRAINING, length, trainer.limit_train_batches)
         if batches != loop.max_batches:
             loop._combined_loader.limits, loop.max_batches = [batches], batches
-            iter(loop._data_fetcher)
+            self.fetch_anew()
             if isinstance(trainer.val_check_interval, float):
                 trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
-
-    def _set_epochs(self, finished: int, begun: bool) -> None:
-        for tracker in (self._loop.epoch_progress.current, self._loop.epoch_progress.total):
-            tracker.ready = tracker.started = finished + begun
-            tracker.processed = tracker.completed = finished
 
     def _settle_batches(self, taken: int | None = None) -> None:
         """Leave no batch half counted."""

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.errors import OptionError
-from datamodules.loading.context import Ranks
 from datamodules.system.files import PathLike, absolute, write_csv
 from datamodules.table.fields import ID
+from datamodules.training.context import data_ranks
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,12 @@ class PredictionWriter(Callback):
     """Writes a row for each sample: its id, and what `predict_step` returned for it.
 
     That is a tensor or a list with a value for each sample, or a dict of those.
+
+    Args:
+        path: The CSV file, which rank 0 writes with the rows of all ranks.
+
+    Example:
+        >>> Trainer(callbacks=[PredictionWriter("predictions.csv")]).predict(model, data)
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -44,8 +50,9 @@ class PredictionWriter(Callback):
         self._rows += [(dataloader_idx, batch_idx, row) for row in rows]
 
     def on_predict_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        ranks = Ranks(trainer.global_rank, trainer.world_size, connected=trainer.world_size > 1)
-        gathered, self._rows = ranks.gather(self._rows), []
+        ranks = data_ranks(trainer)
+        by_rank, self._rows = dict(ranks.gather((ranks.rank, self._rows))), []  # tensor-parallel processes share one
+        gathered = [by_rank[rank] for rank in sorted(by_rank)]
         # Step by step, and rank by rank within a step, is the data's own order.
         rows = [row for *_, row in sorted((each for rank in gathered for each in rank), key=lambda each: each[:2])]
         if trainer.is_global_zero and rows:

@@ -1,23 +1,40 @@
-"""The recipes that apply when the user gives no transform."""
+"""The transforms that apply where the user gives none, or only one of the two."""
 
-import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torchvision.transforms import v2
 
+from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
-from datamodules.table.fields import CONDITIONING, MASK, TEXT
-from datamodules.transforms.derive import Given, resize_and_crop
+from datamodules.table.fields import Kind
+from datamodules.transforms.derive import derive_eval_transform, output_size, shorter_side, sizing_steps, with_geometry
+from datamodules.transforms.evaluation import Framing, central
 
-log = logging.getLogger(__name__)
+CommonSize = Callable[[], Size | None]  # looks at the images, and gives their size if they have one in common
 
 
 @dataclass(frozen=True)
 class DefaultRecipe:
-    """A family of recipes. Training takes a random crop of `area`, or else shifts by `padding`, or else the centre."""
+    """The transforms of a module whose user gives none.
+
+    Args:
+        size: The height and width of the result.
+        mean: For each channel, or for all.
+        std: Likewise.
+        area: The least and most of an image that training's random crop keeps. None takes the centre instead.
+        padding: Without an `area`, training shifts the image by up to so many pixels.
+        flip: Whether training mirrors half of the images.
+        centre: The share of the shorter side that a centre crop keeps.
+        whole: Whether evaluation resizes the whole image instead, because every pixel is scored.
+        exact: Whether the images come at `size`, so that there is nothing to resize.
+
+    Example:
+        >>> DefaultRecipe(size=(64, 64), mean=(0.5,), std=(0.5,), flip=False)
+    """
 
     size: Size = (224, 224)
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -25,47 +42,62 @@ class DefaultRecipe:
     area: tuple[float, float] | None = (0.08, 1.0)
     padding: int = 0
     flip: bool = True
-    centre: float = 0.875  # the share of the shorter side that a centre crop keeps
-    exact: bool = False  # images come at `size`, so there is nothing to resize
+    centre: float = 0.875
+    whole: bool = False
+    exact: bool = False
 
     @classmethod
-    def for_fields(cls, fields: Collection[str]) -> "DefaultRecipe":
-        if CONDITIONING in fields:
+    def for_kinds(cls, kinds: Collection[Kind]) -> "DefaultRecipe":
+        if Kind.GUIDE in kinds:
             return cls((512, 512), (0.5,), (0.5,), area=None, flip=False, centre=1.0)
         # A flip would turn "on the left" into a lie, and a small crop would lose what the caption names.
-        if MASK in fields:
-            return cls(area=(0.5, 1.0), flip=TEXT not in fields, centre=1.0)
-        return cls(area=(0.9, 1.0), flip=False, centre=1.0) if TEXT in fields else cls()
+        if Kind.MASK in kinds:
+            return cls(area=(0.5, 1.0), flip=Kind.TEXT not in kinds, centre=1.0, whole=True)
+        return cls(area=(0.9, 1.0), flip=False, centre=1.0) if Kind.TEXT in kinds else cls()
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.centre, self.whole)
 
     def sized(self, size: Size | None) -> "DefaultRecipe":
         if size is None or size == self.size:
             return self
         return replace(self, size=size, exact=False, padding=round(self.padding * min(size) / min(self.size)))
 
-    def transform(
-        self, training: bool, size: Size | None, other: Any, geometry: bool, native: Callable[[], Size | None] | None
-    ) -> Any:
-        """It follows the user's `other` transform, if there is one, so that both give the model the same.
+    def transform(self, training: bool, size: Size | None, resizes: bool = True) -> list[Any]:
+        """With neither transform given. It `resizes` unless buckets do."""
+        colour = [v2.RGB()] if len(self.mean) == 3 else []
+        floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
+        geometry = self.sized(size).geometry(training) if resizes else self._flips(training)
+        return [*geometry, *colour, *floats]
 
-        `native` finds the images' own size, if they have one in common; it is None if we cannot look at them.
-        """
-        given = Given.of(other)
-        given.warn_of_unknown_steps()
-        if given.followable and size is None and not training:
-            return given.without_chance(self.centre)
-        usual = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
-        conversions = [given.conversions()] if given.followable else [*[v2.RGB()] * (len(self.mean) == 3), *usual]
-        flip = [v2.RandomHorizontalFlip()] * (training and self.flip)
-        size = size or given.size or given.shorter_side
-        if given.followable and size is None and geometry and not given.unknown:
-            if given.resizes or native is None:
-                return v2.Compose([*flip, given.without_chance(self.centre)])
-            if (size := native()) is None:
-                log.warning("eval_transform sets no size, so training takes %d×%d. Set image_size.", *self.size)
-        return v2.Compose([*(self.sized(size)._geometry(training) if geometry else []), *flip, *conversions])
+    def eval_transform(self, train_transform: Any, size: Size | None, common_size: CommonSize | None) -> list[Any]:
+        """Following the user's transform for training."""
+        steps = derive_eval_transform(train_transform, self.framing)
+        if size is not None:
+            return with_geometry(steps, partial(self.sized(size).geometry, False))
+        if self.whole and output_size(train_transform) and not (output_size(steps) or (common_size and common_size())):
+            raise OptionError(
+                "Training crops the images, but evaluation must score all their pixels, and they differ in size. "
+                "Give an eval_transform, such as a resize to one size, or set image_size."
+            )
+        return steps
 
-    def _geometry(self, training: bool) -> list[Any]:
+    def train_transform(self, eval_transform: Any, size: Size | None, common_size: CommonSize | None) -> list[Any]:
+        """Following the user's transform for evaluation. There is no `common_size` where it cannot be looked for."""
+        size = size or output_size(eval_transform) or shorter_side(eval_transform)
+        if size is None and (sizing_steps(eval_transform) or common_size is None):
+            return [*self._flips(True), eval_transform]
+        size = size or (common_size() if common_size else None)
+        return with_geometry(eval_transform, partial(self.sized(size).geometry, True))
+
+    def geometry(self, training: bool, **resize: Any) -> list[Any]:
         if training and self.area:
-            return [v2.RandomResizedCrop(self.size, scale=self.area)]
-        steps = [] if self.exact else resize_and_crop(self.size, self.centre)
-        return [*steps, v2.RandomCrop(self.size, padding=self.padding)] if training and self.padding else steps
+            return [v2.RandomResizedCrop(self.size, scale=self.area, **resize), *self._flips(training)]
+        steps = [] if self.exact else central(self.size, self.framing, **resize)
+        if training and self.padding:
+            steps.append(v2.RandomCrop(self.size, padding=self.padding))
+        return [*steps, *self._flips(training)]
+
+    def _flips(self, training: bool) -> list[Any]:
+        return [v2.RandomHorizontalFlip()] if training and self.flip else []

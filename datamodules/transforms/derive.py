@@ -1,161 +1,128 @@
-"""What one transform can take from another, so that training and evaluation give the model the same kind of input."""
+"""One side's transform from the other's, so that training and evaluation give the model the same kind of input.
 
-import copy
-import logging
-import re
-from collections.abc import Iterator
-from enum import Enum, auto
-from typing import Any, ClassVar
+Every fixed step is kept, and every random one is dropped or made central. Where that cannot be told, it is an error.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from torchvision.transforms import v2
 
+from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
-from datamodules.system.optional import require
-from datamodules.transforms.albumentations import is_albumentations
-from datamodules.transforms.pairs import only_augments
-from datamodules.transforms.recipe import Recipe, parse
-from datamodules.transforms.recognise import flatten, known_name
+from datamodules.system.seeding import MustNotDraw
+from datamodules.transforms.albumentations import TRIAL_SIDE, compose_like, trial_results
+from datamodules.transforms.evaluation import Framing, resize_options
+from datamodules.transforms.program import Program
+from datamodules.transforms.registry import (
+    CONTAINERS,
+    Effect,
+    flatten,
+    is_albumentations,
+    leaves,
+    name_of,
+    op_of,
+    probability,
+)
 
-log = logging.getLogger(__name__)
-
-_TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
-
-
-class Role(Enum):
-    CONVERTS = auto()
-    SIZES = auto()
-    CROPS_AT_RANDOM = auto()
-    AUGMENTS = auto()
-    UNKNOWN = auto()
-
-
-class Given:
-    """A transform of the user's, seen as steps of torchvision's."""
-
-    roles: ClassVar[dict[str, Role]] = {
-        **dict.fromkeys((*_TO_TENSOR, "Grayscale", "RGB", "ToPILImage"), Role.CONVERTS),
-        **dict.fromkeys(("Resize", "CenterCrop", "Pad"), Role.SIZES),
-        **dict.fromkeys(("RandomResizedCrop", "RandomCrop"), Role.CROPS_AT_RANDOM),
-    }
-
-    def __init__(self, transform: Any) -> None:
-        self.transform = transform
-        self._steps = [(step, self._role(step)) for step in self._flatten(transform)]
-
-    @staticmethod
-    def of(transform: Any) -> "Given":
-        return (_GivenAlbumentations if is_albumentations(transform) else Given)(transform)
-
-    @property
-    def followable(self) -> bool:
-        """Whether we can tell what kind of tensor it makes."""
-        return any(known_name(step) in _TO_TENSOR for step, _ in self._steps)
-
-    @property
-    def size(self) -> Size | None:
-        return Recipe.of(parse(self.transform)).fixed_size
-
-    @property
-    def resizes(self) -> bool:
-        return bool(self._having(Role.SIZES))
-
-    @property
-    def shorter_side(self) -> Size | None:
-        """As a square, if the last step that sizes is a resize of that side."""
-        last = next(reversed(self._having(Role.SIZES)), None)
-        sides = np.ravel(last.size or ()).tolist() if last and known_name(last) == "Resize" else []
-        return (sides[0], sides[0]) if len(sides) == 1 else None
-
-    @property
-    def unknown(self) -> list[str]:
-        return [getattr(step, "__name__", type(step).__name__) for step in self._having(Role.UNKNOWN)]
-
-    def warn_of_unknown_steps(self) -> None:
-        if names := ", ".join(self.unknown):
-            log.warning("Only one transform is given, and the other cannot follow its %s. Give both.", names)
-
-    def conversions(self) -> Any:
-        return self._compose(self._having(Role.CONVERTS))
-
-    def without_chance(self, centre: float, keep_unknown: bool = False) -> Any:
-        """Its resizes and conversions, with random crops made central. `centre` is as in `DefaultRecipe`."""
-        if keep_unknown and not self._having(Role.CROPS_AT_RANDOM, Role.AUGMENTS):
-            return self.transform
-        steps = []
-        for step, role in self._steps:
-            if role is Role.CROPS_AT_RANDOM:
-                steps += self._central(step, centre)
-            elif role in (Role.CONVERTS, Role.SIZES) or (keep_unknown and role is Role.UNKNOWN):
-                steps.append(step)
-        return self._compose(steps)
-
-    def _having(self, *roles: Role) -> list[Any]:
-        return [step for step, role in self._steps if role in roles]
-
-    def _flatten(self, transform: Any) -> Iterator[Any]:
-        return flatten(transform)
-
-    def _role(self, step: Any) -> Role:
-        return self.roles.get(known_name(step)) or (Role.AUGMENTS if only_augments(step) else Role.UNKNOWN)
-
-    def _central(self, crop: Any, centre: float) -> list[Any]:
-        if known_name(crop) == "RandomCrop":
-            return [v2.CenterCrop(crop.size)]
-        return resize_and_crop((crop.size[0], crop.size[-1]), centre)
-
-    def _compose(self, steps: list[Any]) -> Any:
-        return v2.Compose(steps or [v2.Identity()])
+_REMEDY = "Give an eval_transform as well as the train_transform."
 
 
-class _GivenAlbumentations(Given):
-    """Its own steps are kept, because OpenCV resizes otherwise than torchvision."""
-
-    roles: ClassVar[dict[str, Role]] = {
-        **dict.fromkeys(("Normalize", "ToFloat", "FromFloat", "ToTensorV2", "ToGray", "ToRGB"), Role.CONVERTS),
-        **dict.fromkeys("Resize SmallestMaxSize LongestMaxSize CenterCrop Crop Pad PadIfNeeded".split(), Role.SIZES),
-        **dict.fromkeys(("RandomResizedCrop", "RandomCrop", "CropNonEmptyMaskIfExists"), Role.CROPS_AT_RANDOM),
-    }
-
-    @property
-    def followable(self) -> bool:
-        return True
-
-    @property
-    def size(self) -> Size | None:
-        last = next(reversed(self._having(Role.SIZES, Role.CROPS_AT_RANDOM)), None)
-        return (last.height, last.width) if last and hasattr(last, "height") else getattr(last, "size", None)
-
-    def _flatten(self, transform: Any) -> Iterator[Any]:
-        if type(transform).__name__ in ("Compose", "ReplayCompose", "Sequential") and getattr(transform, "p", 0) == 1:
-            for step in transform.transforms:
-                yield from self._flatten(step)
+def derive_eval_transform(transform: Any, framing: Framing, remedy: str = _REMEDY, guard: bool = True) -> list[Any]:
+    """Functions of the user's own are kept. With `guard`, they raise if they turn out to be random."""
+    steps = []
+    for step in flatten(transform):
+        fixed = _fixed(step, framing, remedy)
+        if is_albumentations(step):
+            steps.append(compose_like(step, fixed))
         else:
-            yield transform
-
-    def _role(self, step: Any) -> Role:
-        name = type(step).__name__
-        if not type(step).__module__.startswith("albumentations."):
-            return Role.UNKNOWN
-        if step.p < 1:
-            return Role.AUGMENTS
-        inner = {self._role(each) for each in getattr(step, "transforms", ())}
-        may_matter = re.search("Crop|Lambda|Mosaic", name) or inner - {Role.AUGMENTS}
-        return self.roles.get(name) or (Role.UNKNOWN if may_matter else Role.AUGMENTS)
-
-    def _central(self, crop: Any, centre: float) -> list[Any]:
-        library = require("albumentations", "the transform")
-        if type(crop).__name__ == "RandomResizedCrop":
-            resize = library.SmallestMaxSize(round(max(crop.size) / centre), interpolation=crop.interpolation)
-            return [resize, library.CenterCrop(*crop.size)]
-        return [library.CenterCrop(crop.height, crop.width, pad_if_needed=True)]
-
-    def _compose(self, steps: list[Any]) -> Any:
-        targets = {name: each.params for name, each in self.transform.processors.items()}
-        return require("albumentations", "the transform").Compose(
-            copy.deepcopy(steps), targets.get("bboxes"), targets.get("keypoints"), self.transform._additional_targets
-        )
+            steps += [_guarded(each, remedy) for each in fixed] if guard else fixed
+    return steps
 
 
-def resize_and_crop(size: Size, centre: float) -> list[Any]:
-    return [v2.Resize(round(max(size) / centre)), v2.CenterCrop(size)]
+def _guarded(step: Any, remedy: str) -> Any:
+    is_unknown = op_of(step).effect is Effect.UNKNOWN and callable(step)
+    return MustNotDraw(step, name_of(step), remedy) if is_unknown else step
+
+
+def _fixed(step: Any, framing: Framing, remedy: str) -> list[Any]:
+    op = op_of(step)
+    kept: list[Any] | None
+    if probability(step) < 1:
+        return []
+    if op.effect in CONTAINERS:
+        members = [
+            [fixed for each in flatten(member) for fixed in _fixed(each, framing, remedy)] for member in step.transforms
+        ]
+        if op.effect is not Effect.CHOICE or len(members) == 1:
+            return [each for member in members for each in member]
+        # One of several colour changes or moves is augmentation. One of several sizes or functions may be needed.
+        needed = (Effect.SIZES, Effect.CONVERTS, Effect.UNKNOWN)
+        kept = None if all(members) and any(op_of(each).effect in needed for each in leaves(members)) else []
+    elif op.varies is None:
+        kept = _by_trial(step)
+    else:
+        kept = op.for_eval(step, framing) if op.varies(step) else [step]
+    if kept is None:
+        raise OptionError(f"{name_of(step)} is random, and what evaluation should do in its place is unknown. {remedy}")
+    return kept
+
+
+def _by_trial(step: Any) -> list[Any] | None:
+    try:
+        first, *others = trial_results(step)
+    except (ValueError, TypeError, KeyError, RuntimeError):  # it needs more than an image
+        return None
+    if all(np.array_equal(first, each) for each in others):
+        return [step]
+    keeps_size = all(each.shape[:2] == (TRIAL_SIDE, TRIAL_SIDE) for each in (first, *others))
+    return [] if keeps_size and op_of(step).effect is not Effect.UNKNOWN else None
+
+
+def sizing_steps(transform: Any) -> list[Any]:
+    return [step for step in leaves(transform) if op_of(step).effect is Effect.SIZES]
+
+
+def output_size(transform: Any) -> Size | None:
+    """The size of every result, if the transform sets one."""
+    steps = sizing_steps(transform)
+    if not steps or not is_albumentations(steps[-1]):
+        return Program.compile(transform).fixed_size
+    last = steps[-1]
+    return (last.height, last.width) if hasattr(last, "height") else getattr(last, "size", None)
+
+
+def shorter_side(transform: Any) -> Size | None:
+    """As a square, if the last step that sizes is a resize of that side."""
+    steps = sizing_steps(transform)
+    sides = np.ravel(getattr(steps[-1], "size", None) or ()).tolist() if steps else []
+    return (sides[0], sides[0]) if len(sides) == 1 else None
+
+
+def with_geometry(transform: Any, geometry: Callable[..., Sequence[Any]]) -> list[Any]:
+    """The transform with other steps in place of those that size. `geometry` makes them, given their filter."""
+    steps: list[Any] = []
+    place = 0
+    options: dict[str, Any] = {}
+    for step in flatten(transform):
+        if is_albumentations(step):  # which must stay last, so the geometry comes before it
+            kept = [each for each in _members(step) if op_of(each).effect is not Effect.SIZES]
+            steps.append(compose_like(step, kept))
+        elif op_of(step).effect is Effect.SIZES:
+            place = len(steps)
+            options = resize_options(step) if hasattr(step, "interpolation") else options
+        else:
+            steps.append(step)
+    return [*steps[:place], *geometry(**options), *steps[place:]]
+
+
+def _members(pipeline: Any) -> list[Any]:
+    if op_of(pipeline).effect is not Effect.SEQUENCE or probability(pipeline) < 1:
+        return [pipeline]
+    return [each for step in pipeline.transforms for each in _members(step)]
+
+
+def as_callable(steps: list[Any]) -> Any:
+    """For code of the user's, which calls it."""
+    return steps[0] if len(steps) == 1 else v2.Compose(steps or [v2.Identity()])

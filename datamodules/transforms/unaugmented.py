@@ -1,7 +1,7 @@
-"""A user's training dataset made fit for evaluation, for a split that is taken from it."""
+"""The user's code for training samples, made fit for evaluation."""
 
 import copy
-import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,52 +9,73 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets.vision import StandardTransform
 
-from datamodules.errors import OptionError, summarize
-from datamodules.system.seeding import draws_at_random
-from datamodules.transforms.albumentations import is_albumentations
-from datamodules.transforms.default_recipes import DefaultRecipe
-from datamodules.transforms.derive import Given
-from datamodules.transforms.recognise import known_name
+from datamodules.errors import OptionError
+from datamodules.system.seeding import MustNotDraw, random_states_kept
+from datamodules.table import Items
+from datamodules.transforms.derive import as_callable, derive_eval_transform
+from datamodules.transforms.evaluation import Framing
+from datamodules.transforms.registry import Effect, op_of
 
-log = logging.getLogger(__name__)
-
-_REMEDY = "Pass the augmentation as train_transform, give each split a dataset, or set val_split=0."
+_REMEDY = "Pass the augmentation as train_transform, give each split a dataset of its own, or set val_split=0."
 
 
-def without_augmentation(data: Any) -> Any:
-    """A copy whose transforms are rid of their random steps."""
-    unknown: set[str] = set()
-    twin = _steadied(data, unknown, {})
-    if len(twin) and draws_at_random(lambda: twin[0]):
-        draws = f"{type(data).__name__} draws random numbers"
-        if unknown:
-            raise OptionError(
-                f"Evaluation would be augmented: {draws}, and its transform has {summarize(sorted(unknown))}. {_REMEDY}"
-            )
-        # It may be making its samples up, as toy datasets do.
-        log.warning("%s in __getitem__. If that augments, evaluation is augmented too. %s", draws, _REMEDY)
-    return twin
+def without_augmentation(items: Items) -> Items:
+    """The transforms that a dataset holds lose their random steps, and any other random draw is an error."""
+    source = _steadied(items.source, {}) if items.whole else items.source
+    guarded = _Guarded(source, items.title)
+    with random_states_kept():
+        try:
+            guarded[0]  # so that most mistakes show before training starts
+        except OptionError:
+            raise
+        except Exception:
+            pass  # loading will report it
+    return replace(items, source=guarded)
 
 
-def _steadied(data: Any, unknown: set[str], twins: dict[int, Any]) -> Any:
-    """Adds the names of the steps that it cannot judge to `unknown`."""
+def share_code(first: Items, second: Items) -> bool:
+    """Whether one object makes the items of both, as it does for the subsets that `random_split` gives."""
+    ones, others = ([each.function] if each.function else _makers(each.source) for each in (first, second))
+    return any(one is other for one in ones for other in others)
+
+
+def _makers(source: Any) -> list[Any]:
+    if isinstance(source, ConcatDataset):
+        return [maker for each in source.datasets for maker in _makers(each)]
+    return _makers(source.dataset) if isinstance(source, Subset) else [source]
+
+
+class _Guarded:
+    def __init__(self, source: Any, title: str) -> None:
+        self._source, self._get = source, MustNotDraw(source.__getitem__, title, _REMEDY)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, row: int) -> Any:
+        return self._get(row)
+
+
+def _steadied(data: Any, twins: dict[int, Any]) -> Any:
     if id(data) in twins:
         return twins[id(data)]
     if isinstance(data, np.ndarray | torch.Tensor):
         return data
     twin = twins[id(data)] = _copied(data)
     if isinstance(data, ConcatDataset):
-        twin.datasets = [_steadied(each, unknown, twins) for each in data.datasets]
+        twin.datasets = [_steadied(each, twins) for each in data.datasets]
     for name, value in getattr(data, "__dict__", {}).items():
         if isinstance(value, Dataset) or (isinstance(data, Subset) and name == "dataset"):
-            vars(twin)[name] = _steadied(value, unknown, twins)
+            vars(twin)[name] = _steadied(value, twins)
+        elif isinstance(value, StandardTransform):  # as torchvision's sets keep theirs a second time
+            vars(twin)[name] = StandardTransform(_fixed(value.transform), value.target_transform)
         elif _is_transform(name, value):
-            wrapped = isinstance(value, StandardTransform)  # as torchvision's sets keep theirs a second time
-            given = Given.of(value.transform if wrapped else value)
-            steady = given.without_chance(DefaultRecipe.centre, keep_unknown=True)
-            vars(twin)[name] = StandardTransform(steady, value.target_transform) if wrapped else steady
-            unknown.update(given.unknown)
+            vars(twin)[name] = _fixed(value)
     return twin
+
+
+def _fixed(transform: Any) -> Any:
+    return None if transform is None else as_callable(derive_eval_transform(transform, Framing(), _REMEDY, guard=False))
 
 
 def _copied(data: Any) -> Any:
@@ -67,5 +88,4 @@ def _copied(data: Any) -> Any:
 
 def _is_transform(name: str, value: Any) -> bool:
     """Under another name, a lone step may be there for its settings, so only a whole pipeline counts."""
-    is_pipeline = type(value).__name__ == "Compose" and bool(known_name(value) or is_albumentations(value))
-    return is_pipeline or (name in ("transform", "transforms") and callable(value))
+    return op_of(value).effect is Effect.SEQUENCE or (name in ("transform", "transforms") and callable(value))

@@ -9,6 +9,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from functools import cache
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -20,15 +21,16 @@ from datamodules.system.shared_memory import MappedFile
 from datamodules.workers.transport import Parcel, pack, unpack
 from datamodules.workers.workspace import Allocate, Recycler, Workspace
 
-Work = Callable[[Any, Workspace], Any]
+Handler = Callable[[Any, Workspace], Any]
 
 _parent_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-def start_workers(count: int, work: Work, channels_last: bool) -> list["Worker"]:
+def start_workers(count: int, work: Handler, channels_last: bool) -> list["Worker"]:
     """Forked workers inherit the work. Others read one pickled copy, whose arrays they share."""
+    _install_hook()
     shared = MappedFile.anonymous()
-    given: Work | Parcel = work
+    given: Handler | Parcel = work
     if multiprocessing.get_start_method() != "fork":
         try:
             given = pack(work, shared)
@@ -43,14 +45,22 @@ def start_workers(count: int, work: Work, channels_last: bool) -> list["Worker"]
 class Worker:
     """One process, driven by one thread. Results come through shared memory that /dev/shm does not limit."""
 
-    def __init__(self, work: Work | Parcel, shared: MappedFile, channels_last: bool) -> None:
+    def __init__(self, work: Handler | Parcel, shared: MappedFile, channels_last: bool) -> None:
         self._scratch = MappedFile.anonymous()
         self._pipe, their_end = multiprocessing.Pipe()
         _parent_ends.add(self._pipe)
         self._process = multiprocessing.Process(
-            target=_serve, args=(their_end, work, channels_last), name="datamodules-worker", daemon=True
+            target=_serve,
+            args=(their_end, work, channels_last, _handled_signals()),
+            name="datamodules-worker",
+            daemon=True,
         )
-        self._process.start()
+        # A signal must wait until the child has put the parent's handlers away.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handled_signals())
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         their_end.close()
         for file in (shared, self._scratch):
             send_handle(self._pipe, file.descriptor, self._process.pid)
@@ -80,10 +90,17 @@ class Worker:
         self._process.join()
 
 
-def _serve(pipe: Connection, given: Work | Parcel, channels_last: bool) -> None:
+def _handled_signals() -> set[int]:
+    """Those that the program acts on, as Lightning does by saving a checkpoint. An alarm may time a transform."""
+    handled = {int(each) for each in signal.valid_signals() if callable(signal.getsignal(each))}
+    return (handled | {signal.SIGINT, signal.SIGTERM}) - {signal.SIGALRM}
+
+
+def _serve(pipe: Connection, given: Handler | Parcel, channels_last: bool, signals: set[int]) -> None:
     gc.freeze()  # the parent's garbage may hold pinned memory, which a fork must not free
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends us
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not Lightning's handler, which waits for the next step
+    for number in signals:  # Ctrl-C and a scheduler's notice reach the whole group, but are the parent's to answer
+        signal.signal(number, signal.SIG_DFL if number in (signal.SIGTERM, signal.SIGCHLD) else signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     workspace = Workspace(Recycler(keep=8), channels_last=channels_last)
@@ -123,4 +140,6 @@ def _close_parent_ends() -> None:
         pipe.close()
 
 
-os.register_at_fork(after_in_child=_close_parent_ends)
+@cache
+def _install_hook() -> None:
+    os.register_at_fork(after_in_child=_close_parent_ends)

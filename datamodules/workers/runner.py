@@ -16,7 +16,7 @@ from lightning_utilities import apply_to_collection
 
 from datamodules.errors import WorkerError
 from datamodules.system.seeding import random_states_kept
-from datamodules.workers.processes import Work, Worker, start_workers
+from datamodules.workers.processes import Handler, Worker, start_workers
 from datamodules.workers.threads import ThreadPool, thread_number
 from datamodules.workers.workspace import Allocate, Pinned, Recycler, Workspace
 
@@ -47,7 +47,7 @@ class WorkerConfig:
 class Runner:
     """Workers start with the first task, and stay until `close`, an error, or the runner's end."""
 
-    def __init__(self, work: Work, config: WorkerConfig) -> None:
+    def __init__(self, work: Handler, config: WorkerConfig) -> None:
         self._work, self._config = work, config
         # Torch guards a pinned block against reuse only through a tensor of its own, which one from a worker is not.
         direct = None if config.in_processes else config.pinned
@@ -97,7 +97,7 @@ class Runner:
 
 
 class WorkerPool:
-    def __init__(self, work: Work, config: WorkerConfig, allocate: Allocate) -> None:
+    def __init__(self, work: Handler, config: WorkerConfig, allocate: Allocate) -> None:
         # Processes first: they are forked before our threads exist.
         self._workers = start_workers(config.workers, work, config.channels_last) if config.in_processes else []
         self._threads = ThreadPool(config.workers)
@@ -117,7 +117,7 @@ class WorkerPool:
 
 
 def _make(
-    work: Work, workers: list[Worker], workspace: Workspace, pinned: Pinned | None, task: Callable[[], Any]
+    work: Handler, workers: list[Worker], workspace: Workspace, pinned: Pinned | None, task: Callable[[], Any]
 ) -> Any:
     result = workers[thread_number() or 0](task(), workspace.allocate) if workers else work(task(), workspace)
     return _pinned(result, pinned)

@@ -7,27 +7,31 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from datamodules.workers.workspace import Job
+from datamodules.workers.workspace import Work
 
 T = TypeVar("T")
-_Work = tuple[Future[Any], Callable[[], Any]] | None
+_Queued = tuple[Future[Any], Callable[[], Any]] | None
 
 _PATIENCE = 5.0  # seconds to wait for a thread before taking it for stalled
 
 _pools: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
 _here = threading.local()
 
+tokenizer_lock = threading.Lock()  # a fast tokenizer keeps its padding settings in shared state
+
 
 class ThreadPool:
     """Unlike ThreadPoolExecutor's, these threads cannot keep the program from ending when a read stalls."""
 
     def __init__(self, count: int) -> None:
-        self._queue: SimpleQueue[_Work] = SimpleQueue()
+        _install_hooks()
+        self._queue: SimpleQueue[_Queued] = SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
         self._threads = [
             threading.Thread(target=_serve, args=(self._queue, number), name=f"datamodules-{number}", daemon=True)
@@ -44,7 +48,7 @@ class ThreadPool:
         self._queue.put((future, work))
         return future
 
-    def spread(self, jobs: Sequence[Job]) -> None:
+    def spread(self, jobs: Sequence[Work]) -> None:
         """Do the jobs on this thread and on any that falls idle meanwhile."""
         pending = iter(jobs)
 
@@ -81,7 +85,7 @@ def thread_number() -> int | None:
     return getattr(_here, "number", None)
 
 
-def _serve(queue: SimpleQueue[_Work], number: int) -> None:
+def _serve(queue: SimpleQueue[_Queued], number: int) -> None:
     _here.number = number
     while item := queue.get():
         _run(*item)
@@ -100,14 +104,17 @@ def _settle_all() -> None:
     """A child would inherit any lock that a busy thread holds, with no thread to release it."""
     for pool in list(_pools) if thread_number() is None else ():
         pool.settle()
-    global_compiler_lock.acquire()  # compiling may take longer than our patience
 
 
-@atexit.register
 def _close_all() -> None:
     for pool in list(_pools):
         pool.close()
 
 
-os.register_at_fork(before=_settle_all, after_in_child=_pools.clear)
-os.register_at_fork(after_in_parent=global_compiler_lock.release, after_in_child=global_compiler_lock.release)
+@cache
+def _install_hooks() -> None:
+    """Hooks before a fork run last to first, so the threads settle while they can still take these locks."""
+    for lock in (global_compiler_lock, tokenizer_lock):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(before=_settle_all, after_in_child=_pools.clear)
+    atexit.register(_close_all)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-Job = Callable[[], None]
+Work = Callable[[], None]
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 _WORTH_RECYCLING = 128 << 10  # below this, malloc reuses memory by itself
@@ -21,7 +21,7 @@ def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tuple(shape), dtype=dtype)
 
 
-def one_by_one(jobs: Sequence[Job]) -> None:
+def one_by_one(jobs: Sequence[Work]) -> None:
     for job in jobs:
         job()
 
@@ -29,7 +29,7 @@ def one_by_one(jobs: Sequence[Job]) -> None:
 @dataclass(frozen=True)
 class Workspace:
     allocate: Allocate = fresh
-    spread: Callable[[Sequence[Job]], None] = one_by_one
+    spread: Callable[[Sequence[Work]], None] = one_by_one
     channels_last: bool = False
 
     def images(self, count: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

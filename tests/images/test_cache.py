@@ -42,6 +42,10 @@ def reads(monkeypatch):
     return seen
 
 
+def cache_of(module):
+    return module.train_dataloader().start().samples.cache
+
+
 def epochs(root, count=3, **options):
     loader = folder(root, **options).train_dataloader()
     return [pixels(loader) for _ in range(count)]
@@ -65,7 +69,7 @@ def test_what_does_not_fit_is_decoded_again(root, reads):
     del reads[:]
     pixels(module.train_dataloader())
     assert 0 < len(reads) < 21
-    assert module._cache().store.file.size <= 300_000
+    assert cache_of(module).store.file.size <= 300_000
 
 
 def test_a_cache_dir_serves_the_next_run_and_another_fold(root, tmp_path, reads):
@@ -134,7 +138,7 @@ def _cache_identity(root):
     for _ in range(3):
         pixels(module.train_dataloader())
         dist.barrier()
-    return cache_folder.identity(module._cache().store.file), module._cache().store.used
+    return cache_folder.identity(cache_of(module).store.file), cache_of(module).store.used
 
 
 def test_ranks_on_one_machine_share_one_copy(root):
@@ -142,7 +146,7 @@ def test_ranks_on_one_machine_share_one_copy(root):
     pixels(alone.train_dataloader())
     first, second = succeeded(on_ranks(2, _cache_identity, root))
     assert first == second
-    assert first[1] == alone._cache().store.used
+    assert first[1] == cache_of(alone).store.used
 
 
 def test_it_gives_memory_back_when_the_job_needs_it(tmp_path, monkeypatch):
@@ -151,15 +155,15 @@ def test_it_gives_memory_back_when_the_job_needs_it(tmp_path, monkeypatch):
     expected, module = epochs(root, cache=False, **options), folder(root, **options)
     loader = module.train_dataloader()
     assert pixels(loader) == expected[0]
-    held = os.fstat(module._cache().store.file.descriptor).st_blocks
+    held = os.fstat(cache_of(module).store.file.descriptor).st_blocks
     monkeypatch.setattr(cache, "available_memory", lambda: 1_000_000)
     monkeypatch.setattr(cache, "_SECONDS_BETWEEN_CHECKS", 0)
     assert [pixels(loader), pixels(loader)] == expected[1:]
-    assert os.fstat(module._cache().store.file.descriptor).st_blocks < held / 3
+    assert os.fstat(cache_of(module).store.file.descriptor).st_blocks < held / 3
 
 
 def test_remapping_does_not_let_another_writer_in():
-    store = cache.PixelCache(None, None, "test", 10, None).store
+    store = cache.PixelCache(cache.CacheConfig(None, None, "test", 10)).store
     store.file.grow(4096)
     store.file.view(4096)
     with ThreadPoolExecutor(1) as pool, store._locked():
@@ -171,7 +175,7 @@ def test_remapping_does_not_let_another_writer_in():
 
 def _filled_and_read_back(count):
     dist.init_process_group("gloo")
-    shared = cache.PixelCache(300 << 20, None, "test", 20_000, os.environ["MASTER_PORT"])
+    shared = cache.PixelCache(cache.CacheConfig(300 << 20, None, "test", 20_000), os.environ["MASTER_PORT"])
     dist.barrier()
 
     def put(number):
@@ -192,7 +196,7 @@ def test_ranks_that_write_and_read_at_once_keep_their_records_whole():
 
 
 def test_records_from_many_threads_stay_whole():
-    store = cache.PixelCache(None, None, "test", 400, None)
+    store = cache.PixelCache(cache.CacheConfig(None, None, "test", 400))
     pictures = {
         store.key(b"", b"%d" % n): Picture.of(np.full((n % 30 + 1, 7, 3), n % 256, np.uint8)) for n in range(400)
     }

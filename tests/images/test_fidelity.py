@@ -17,9 +17,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as reference
 
-from datamodules.kernel.geometry import plan
-from datamodules.kernel.passes import Pass
-from datamodules.transforms.recipe import Recipe, parse
+from datamodules.kernel import geometry
+from datamodules.table.fields import Kind
+from datamodules.transforms.program import Program
 from tests.data import PLAIN, TO_FLOAT, encode, folder, gap, hwc, noise, photo, rows, write
 
 SMOOTH = [InterpolationMode.BICUBIC, InterpolationMode.LANCZOS]
@@ -28,27 +28,30 @@ pairs = st.tuples(sides, sides)
 libraries = st.sampled_from([v1, v2])
 
 
-def drawn_box(steps, size, seed):
-    rows, columns = plan(Pass(steps)._rows, size[1], size[0], np.uint64(seed))
-    return int(rows.picks[0]), int(columns.picks[0]), len(rows.picks), len(columns.picks)
+def drawn(transform, size, seeds):
+    """For each seed and step: top, left, height and width, and whether it flips."""
+    sizes = np.array([size[::-1]] * len(seeds))
+    windows = Program.compile(transform).draw(sizes, np.array(seeds, np.uint64))
+    flips = (windows[..., [geometry.DOWN]] < 0) | (windows[..., [geometry.ACROSS]] < 0)
+    return np.concatenate([windows[..., [geometry.TOP, geometry.LEFT, geometry.HEIGHT, geometry.WIDTH]], flips], -1)
 
 
 def torchvision_result(image, transforms, seed):
-    """Torchvision's own operations, given the parameters that the kernel draws."""
-    for part in parse(transforms):
-        step, kind = part.transform, type(part.transform).__name__
+    """Torchvision's own operations, given the parameters that the program draws."""
+    numbers = [step.number for step in Program.compile(transforms).head.steps]
+    windows = drawn(transforms, image.size, [seed])[0].tolist()
+    for number, step in enumerate(transforms, start=1):
+        own, kind = [each for each, of in zip(windows, numbers, strict=True) if of == number], type(step).__name__
         if kind == "RandomResizedCrop":
-            box = drawn_box(part.steps[:1], image.size, seed)
-            image = reference.resized_crop(image, *box, step.size, step.interpolation)
+            image = reference.resized_crop(image, *own[0][:4], step.size, step.interpolation)
         elif kind == "RandomCrop":
-            _, _, height, width = drawn_box(part.steps[:-1], image.size, seed)
+            height, width = own[-2][2:4] if len(own) > 1 else image.size[::-1]
             if step.padding is not None:
                 image = _padded(image, step)
             image = reference.pad(image, [(width - image.width) // 2, (height - image.height) // 2], step.fill)
-            image = reference.crop(image, *drawn_box(part.steps[-1:], image.size, seed))
+            image = reference.crop(image, *own[-1][:4])
         elif kind.endswith("Flip"):
-            flipped = any(drawn_box(part.steps, (2, 2), seed)[:2])
-            image = type(step)(float(flipped))(image)
+            image = type(step)(float(own[0][4]))(image)
         else:
             image = step(image)
     return image
@@ -95,7 +98,7 @@ def recipes(filters):
 
 
 def differences(image, transforms, seed):
-    recipe = Recipe.of(parse(transforms))
+    recipe = Program.compile(transforms)
     assert not recipe.rest
     try:
         expected = torchvision_result(image, transforms, seed)
@@ -192,7 +195,7 @@ def test_reduced_scale_decoding_is_within_half_a_level_on_average(tmp_path, size
         tmp_path, {"a/0.jpg": encode(photo(0, (400, 300)).resize(size, Image.Resampling.BICUBIC), "JPEG", quality=90)}
     )
     transform = v2.Compose([v2.Resize(side), v2.CenterCrop(side), v2.PILToTensor()])
-    assert Recipe.of(parse(transform)).head.passes[0].reduction(size[::-1]) > 1
+    assert Program.compile(transform).head.passes[Kind.IMAGE][0].reduction(size[::-1]) > 1
     (row,) = rows(folder(tmp_path, **{**PLAIN, "train_transform": transform}).train_dataloader())
     assert gap(hwc(row["image"]), hwc(transform(Image.open(tmp_path / "a/0.jpg")))).mean() < 0.5
 
@@ -200,10 +203,9 @@ def test_reduced_scale_decoding_is_within_half_a_level_on_average(tmp_path, size
 @pytest.mark.parametrize("size", [(500, 375), (60, 400)])
 def test_random_resized_crops_follow_torchvisions_distribution(size):
     crop = v1.RandomResizedCrop(8)
-    steps = parse(crop)[0].steps[:1]
     torch.manual_seed(0)
     theirs = np.array([crop.get_params(noise(0, size), crop.scale, crop.ratio) for _ in range(1500)])
-    ours = np.array([drawn_box(steps, size, seed) for seed in range(6000)])
+    ours = drawn(crop, size, range(6000))[:, 0]
     for value in (
         lambda box: box[:, 0],
         lambda box: box[:, 1],
@@ -214,10 +216,8 @@ def test_random_resized_crops_follow_torchvisions_distribution(size):
 
 
 def test_crops_are_uniform_and_flips_independent_of_them():
-    steps = tuple(step for part in parse([v2.RandomCrop(6), v2.RandomHorizontalFlip(0.3)]) for step in part.steps)
-    plans = [plan(Pass(steps)._rows, 9, 10, np.uint64(seed)) for seed in range(8000)]
-    outcomes = [(rows.picks[0], columns.picks.min(), columns.picks[0] > columns.picks[1]) for rows, columns in plans]
-    counts = np.histogramdd(np.array(outcomes), (4, 5, 2))[0]
+    windows = drawn([v2.RandomCrop(6), v2.RandomHorizontalFlip(0.3)], (10, 9), range(8000))
+    counts = np.histogramdd(np.stack([windows[:, 0, 0], windows[:, 0, 1], windows[:, 1, 4]], 1), (4, 5, 2))[0]
     assert stats.chisquare(counts.ravel(), np.tile([0.7, 0.3], 20) * 400).pvalue > 0.001
 
 

@@ -8,7 +8,11 @@ from datamodules import ImageFolderDataModule, OptionError
 from tests.data import class_folders
 
 TO_MINUS_TEN = [albumentations.Normalize(mean=11, std=1), albumentations.ToTensorV2()]
-AUGMENT = [albumentations.InvertImg(p=1), albumentations.OneOf([albumentations.Rotate(), albumentations.Blur()], p=1)]
+AUGMENT = [
+    albumentations.InvertImg(p=0.9),
+    albumentations.Rotate(p=1),
+    albumentations.OneOf([albumentations.Rotate(), albumentations.Blur()], p=1),
+]
 
 
 def images(root, split, **options):
@@ -30,11 +34,10 @@ def images(root, split, **options):
         ([albumentations.RandomCrop(4, 4, p=0.5), albumentations.Resize(9, 9)], [albumentations.Resize(9, 9)]),
     ],
 )
-def test_evaluation_follows_albumentations(tmp_path, caplog, train, evaluate):
+def test_evaluation_follows_albumentations(tmp_path, train, evaluate):
     followed = images(tmp_path, "val", train_transform=albumentations.Compose([*train, *AUGMENT, *TO_MINUS_TEN]))
     written_out = images(tmp_path, "val", eval_transform=albumentations.Compose([*evaluate, *TO_MINUS_TEN]))
     assert torch.equal(followed, written_out)
-    assert "cannot follow" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -46,18 +49,6 @@ def test_the_usual_geometry_ends_in_albumentations_conversions(tmp_path, given, 
     batch = images(tmp_path, split, image_size=size, **{given: transform})
     assert batch.shape[1:] == (3, *shape)
     assert -11.01 <= batch.min() < batch.max() <= -9.99
-
-
-@pytest.mark.parametrize(
-    ("transform", "name"),
-    [
-        (albumentations.Compose([albumentations.RandomSizedCrop((8, 9), (8, 8))]), "RandomSizedCrop"),
-        ([v2.Resize((8, 8)), v2.PILToTensor(), torch.neg], "neg"),
-    ],
-)
-def test_a_step_that_cannot_be_followed_is_named(tmp_path, caplog, transform, name):
-    images(tmp_path, "val", train_transform=transform)
-    assert f"cannot follow its {name}" in caplog.text
 
 
 def test_albumentations_comes_last(tmp_path):

@@ -45,6 +45,8 @@ def assert_aligned(row):
         [v1.RandomChoice([v1.RandomHorizontalFlip(1), v1.RandomVerticalFlip(1)]), v1.RandomCrop(50), v1.ToTensor()],
         [v2.ToImage(), v2.RandomApply([TO_FLOAT[-1]]), v2.RandomCrop(40), v2.RandomHorizontalFlip(), TO_FLOAT[-1]],
         [*TO_FLOAT, v2.RandomRotation(30), v2.RandomCrop(40), v2.CenterCrop(50)],
+        [v1.RandomOrder([v1.RandomRotation(30), v1.RandomVerticalFlip(), v1.RandomSolarize(256)]), *TO_FLOAT],
+        [v2.RandomZoomOut(p=0.8), v1.RandomRotation(9), v2.ScaleJitter((60, 60), (0.8, 1.2), 0), *TO_FLOAT],
     ],
 )
 def test_every_geometric_step_reaches_all_three(tmp_path, steps):
@@ -91,7 +93,7 @@ def test_albumentations_sees_the_masks_own_ids(tmp_path, ignore_index):
 
 
 @pytest.mark.parametrize(
-    "step", [v2.RandAugment(), lambda image: image, v2.RandomApply([v2.RandomRotation(5), v2.ColorJitter(1)])]
+    "step", [v2.RandAugment(), lambda image: image, v2.RandomApply([v2.RandomRotation(5), v2.AugMix()])]
 )
 def test_a_step_of_unknown_kind_is_refused(tmp_path, step):
     with pytest.raises(OptionError, match="sample_transform"):

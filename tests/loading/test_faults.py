@@ -163,7 +163,7 @@ def _forked_while_compiling(root):
         folder(root, sample_transform=compiles, num_workers=1, timeout=60).train_dataloader(),
         threading.Event(),
     )
-    loader._started()
+    loader.start()
     threading.Thread(target=compile_slowly).start()
     started.wait()
     return next(iter(loader))["answer"].tolist()

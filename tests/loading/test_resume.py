@@ -282,7 +282,7 @@ def test_the_classes_are_found_in_any_checkpoint(changing, tmp_path):
 
 
 def test_validating_a_checkpoint_does_not_move_a_later_fit(changing):
-    module = folder(changing, val_split=3)
+    module = folder(changing, val_split=3, allow_trained_samples=True)
     trainer().validate(Recorder(), module, "saved.ckpt")
     assert len(fit(module, max_epochs=1).ids()) == 9
 

@@ -120,16 +120,24 @@ def vision_language(root):
 class Augmenting(Dataset):
     """Draws from torch's global generator, as users' datasets do."""
 
+    def __init__(self, numbers):
+        self.numbers = numbers
+
     def __len__(self):
-        return COUNT
+        return len(self.numbers)
 
     def __getitem__(self, index):
-        return {"id": str(index), "image": torch.rand(3, 8, 8), "label": index % 3}
+        return {"id": str(self.numbers[index]), "image": torch.rand(3, 8, 8), "label": index % 3}
 
 
 @case
 def dataset(root):
-    return dms.DatasetDataModule, {"train": Augmenting(), "image_size": None}
+    return dms.DatasetDataModule, {
+        "train": Augmenting(range(5, COUNT)),
+        "val": Augmenting(range(5)),
+        "val_split": None,
+        "image_size": None,
+    }
 
 
 @case

@@ -159,12 +159,11 @@ class Wrapper(torch.utils.data.Dataset):
         return self.tfms(self.inner[index][0])
 
 
-def test_validation_is_spared_augmentation_under_any_name_and_wrapper(tmp_path, caplog):
+def test_validation_is_spared_augmentation_under_any_name_and_wrapper(tmp_path):
     inner = ImageFolder(class_folders(tmp_path, 30), v1.Compose([v1.ToTensor(), v1.RandomErasing(1, value=-9)]))
     module = DatasetDataModule(Wrapper(inner, tfms=v2.Compose([v2.RandomErasing(1, value=9)])), val_split=6)
     train, val = module.first_batch("train"), module.first_batch("val")
     assert (train.min(), train.max(), val.min() >= 0, val.max() <= 1) == (-9, 9, True, True)
-    assert "random numbers" not in caplog.text
 
 
 class Forwarding(Wrapper):
@@ -190,11 +189,6 @@ def test_a_dataset_is_trained_on_as_it_is_when_only_evaluation_has_a_transform()
     assert module.first_batch().min() == 1
 
 
-def test_draws_that_cannot_be_taken_out_of_validation_are_reported(caplog):
-    DatasetDataModule(Wrapper(list(zip(X)), tfms=torch.rand_like), val_split=2).first_batch("val")
-    assert "Wrapper draws random numbers in __getitem__" in caplog.text
-
-
 def test_validation_is_spared_the_datasets_own_albumentations():
     import albumentations
 
@@ -208,7 +202,7 @@ def test_validation_is_spared_the_datasets_own_albumentations():
             return self.transform(image=np.zeros((8, 8, 3), np.uint8))["image"]
 
     dataset = Pictures()
-    dataset.transform = albumentations.Compose([albumentations.RandomCrop(4, 6), albumentations.InvertImg(p=1)])
+    dataset.transform = albumentations.Compose([albumentations.RandomCrop(4, 6), albumentations.InvertImg(p=0.999)])
     module = DatasetDataModule(dataset, val_split=2)
     train, val = module.first_batch("train"), module.first_batch("val")
     assert (train.min(), val.max(), val.shape) == (255, 0, (2, 4, 6, 3))

@@ -41,7 +41,7 @@ def test_parts_that_draw_into_one_tensor_give_what_they_give_apart(parts, channe
     def epochs():
         options = {"val_split": 0, "batch_size": 7, "on_error": "skip", "channels_last": channels_last}
         loader = MixedDataModule(parts, image_size=8, **options).train_dataloader()
-        together = loader.dataset._shared_formats is not None
+        together = loader.dataset._shared_formats != [None]
         seen = rows(loader) + rows(loader)
         return together, [{key: np.asarray(value).tolist() for key, value in row.items()} for row in seen]
 

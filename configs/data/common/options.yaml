@@ -22,6 +22,9 @@ train_transform: null
 eval_transform: null
 target_transform: null
 sample_transform: null
+train_sample_transform: null
+eval_sample_transform: null
+kinds: null
 channels_last: false
 normalize_on_device: false
 mask_values: null
@@ -51,11 +54,14 @@ buckets: null
 
 # Batches
 collate_fn: null
+train_collate_fn: null
+eval_collate_fn: null
 as_tuple: auto
 rename: null
 
 # Faults and the cache
 on_error: raise
 on_data_change: raise
+allow_trained_samples: false
 cache: auto
 cache_dir: null

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
 from datamodules.errors import OptionError
-from datamodules.loading.mixture import as_fields
 from datamodules.table.fields import IMAGE
+from datamodules.table.samples import as_fields
 
 CHECKPOINT_KEY = "reference_model"
 
@@ -32,10 +33,23 @@ class ReferenceModel(LightningModule):
 
     def __init__(self, metrics: Mapping[str, Callable[[], Metric]]) -> None:
         super().__init__()
-        makers = {"loss": MeanMetric, **metrics}
-        self.metrics = nn.ModuleDict(
-            {f"{stage}/{name}": make() for stage in ("train", "val", "test") for name, make in makers.items()}
-        )
+        self._makers = {"loss": MeanMetric, **metrics}
+        self.metrics = nn.ModuleDict()
+        self._sets = {stage: [stage] for stage in ("train", "val", "test")}  # the name of each loader's metrics
+        self._add_metrics()
+
+    def setup(self, stage: str) -> None:
+        """Each named set has metrics of its own. The first's are "val/loss" and so on too, for callbacks to watch."""
+        names = getattr(getattr(self.trainer, "datamodule", None), "tables", ())
+        for role in ("val", "test"):
+            self._sets[role] = [name for name in names if name.partition("/")[0] == role] or [role]
+        self._add_metrics()
+
+    def _add_metrics(self) -> None:
+        for prefix in (each for names in self._sets.values() for each in names):
+            for name, make in self._makers.items():
+                if _key(prefix, name) not in self.metrics:
+                    self.metrics[_key(prefix, name)] = make()
 
     def score(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         """The loss, and the predictions and targets for the other metrics."""
@@ -44,25 +58,27 @@ class ReferenceModel(LightningModule):
     def training_step(self, batch: Any) -> Tensor:
         return self._step("train", fields(batch))
 
-    def validation_step(self, batch: Any) -> None:
-        self._step("val", fields(batch))
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._step("val", fields(batch), dataloader_idx)
 
-    def test_step(self, batch: Any) -> None:
-        self._step("test", fields(batch))
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._step("test", fields(batch), dataloader_idx)
 
-    def predict_step(self, batch: Any) -> Any:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         raise OptionError(f"task=predict writes a CSV file of labels, which {type(self).__name__} does not give.")
 
-    def _step(self, stage: str, batch: Batch) -> Tensor:
+    def _step(self, stage: str, batch: Batch, loader: int = 0) -> Tensor:
         if self.needs not in batch:
             raise OptionError(f"{type(self).__name__} needs a {self.needs}, but the batches have only {list(batch)}.")
         loss, outcome = self.score(batch)
-        for name, metric in self.metrics.items():
-            if isinstance(metric, Metric) and name.startswith(stage):
-                values = (loss.detach(), len(batch[IMAGE])) if name.endswith("/loss") else outcome
-                if values is not None:
-                    metric.update(*values)
-                    self.log(name, metric, prog_bar=True, on_step=False, on_epoch=True, batch_size=len(batch[IMAGE]))
+        count = len(batch[IMAGE])
+        prefixes = dict.fromkeys([self._sets[stage][loader], stage] if loader == 0 else [self._sets[stage][loader]])
+        for prefix, name in product(prefixes, self._makers):
+            metric, values = self.metrics[_key(prefix, name)], (loss.detach(), count) if name == "loss" else outcome
+            if isinstance(metric, Metric) and values is not None:
+                metric.update(*values)
+                options: Any = {"prog_bar": True, "on_step": False, "on_epoch": True, "add_dataloader_idx": False}
+                self.log(f"{prefix}/{name}", metric, batch_size=count, **options)
         return loss
 
     def configure_optimizers(self) -> Any:
@@ -86,6 +102,10 @@ class ReferenceModel(LightningModule):
                 getattr(data, name, None) is not None for name in ("train_transform", "eval_transform")
             ),
         }
+
+
+def _key(prefix: str, name: str) -> str:
+    return f"{prefix}/{name}".replace(".", "_")  # a module's name may have no dot
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:

@@ -60,7 +60,7 @@ class Classifier(ReferenceModel):
             labels.argmax(1) if labels.ndim > 1 else labels,
         )
 
-    def predict_step(self, batch: Any) -> dict[str, Any]:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
         outputs = self(fields(batch)[IMAGE]).double()
         if self.target == "regression":
             return {"prediction": outputs.squeeze(1)}

@@ -16,7 +16,6 @@ from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow, listing, naming
 from datamodules.sources.manifest import paths as manifest_paths
 from datamodules.sources.naming import ColumnMap, is_image_name
-from datamodules.splits.assignment import SPLITS
 from datamodules.system.files import absolute
 from datamodules.system.hashing import digest
 from datamodules.system.optional import require
@@ -24,8 +23,9 @@ from datamodules.system.seeding import random_states_kept
 from datamodules.system.storage import file_stamp
 from datamodules.table import Column, ImageColumn, Items, Table
 from datamodules.table.columns import is_text
-from datamodules.table.fields import FIELDS, ID, IMAGE, LABEL
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL
 from datamodules.table.skipped import Skipped
+from datamodules.table.split import SPLITS
 
 
 def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -118,7 +118,9 @@ def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Pa
         made, names = {field: column.gather(rows) for field, column in made.items()}, names.take(rows)
     images = made.pop(IMAGE, None) if by_row else None
     if by_row:
-        made[FIELDS] = Items(_Rows.of(dataset, columns, made.get(LABEL), where), "the dataset's transform")
+        function = dataset.format["format_kwargs"].get("transform")
+        source = _Rows.of(dataset, columns, made.get(LABEL), where)
+        made[ITEM] = Items(source, "the dataset's transform", function=function)
     table = replace(
         arrow.sample_table(made, names, classes), originals=images if isinstance(images, ImageColumn) else None
     )

@@ -87,6 +87,7 @@ def _open(file: File, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
 
 
 def _footer(file: File) -> pq.FileMetaData:
+    file.stamp()  # of the file that this footer is from
     try:
         return _open(file).metadata
     except pa.ArrowException as error:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from typing import Any, BinaryIO, NamedTuple
 
+import xxhash
+
 from datamodules.errors import DataError
 from datamodules.sources.index import derived
 from datamodules.sources.listing import is_junk_file
@@ -23,6 +25,7 @@ MAX_TEXT_BYTES = 16 << 20
 
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _COMPRESSED_SUFFIXES = (".tgz", ".gz", ".bz2", ".xz")
+_START = 2048  # bytes; they come with the member's header in one buffered read
 _END_MARK = bytes(tarfile.BLOCKSIZE)
 
 
@@ -30,6 +33,7 @@ class Member(NamedTuple):
     name: str
     offset: int
     size: int
+    checksum: int  # of all its bytes if it is remote, where indexing reads them anyway; else of its size and start
     text: bytes | None
 
 
@@ -50,14 +54,15 @@ def seekable(file: File) -> File:
         except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise DataError(f"{file.title} is damaged or cut off: {error}. Fetch it again.") from None
 
-    return LocalFile(str(derived(file, "unpacked", unpack, in_use_for=timedelta(weeks=1))))
+    return derived(file, "unpacked", unpack, in_use_for=timedelta(weeks=1))
 
 
 def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Member]:
-    """The files in the archive, or in several that were joined with `cat`, without litter. Links give their targets."""
+    """The files in the archive, or in several that were joined with `cat`, without junk. Links give their targets."""
     found: list[Member] = []
     by_name: dict[str, Member] = {}
     links: list[tuple[int, str]] = []
+    is_remote = isinstance(file, RemoteFile)
     with file.open() as opened:
         for info in _headers(opened, title):
             name = nfc(posixpath.normpath(info.name.replace("\\", "/")).lstrip("/"))
@@ -68,7 +73,9 @@ def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Memb
                 limit = MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES
                 raise DataError(f"{title}, member {name} is sparse, or past the limit of {limit >> 20:,} MiB.")
             opened.seek(info.offset_data)
-            by_name[name] = Member(name, info.offset_data, info.size, opened.read(info.size) if is_text else None)
+            data = opened.read(info.size if is_text or is_remote else min(info.size, _START))
+            checksum = xxhash.xxh3_64_intdigest(data, seed=info.size - len(data))
+            by_name[name] = Member(name, info.offset_data, info.size, checksum, data if is_text else None)
             if info.islnk() or info.issym():
                 target = nfc(posixpath.normpath(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname)))
                 if target in by_name:

@@ -17,7 +17,7 @@ from datamodules.system.storage import File
 from datamodules.table.fields import CONDITIONING, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT
 
 KEY, PROBLEM = "key of the sample", "problem with the sample"
-SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64()})
+SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64(), "checksum": pa.uint64()})
 
 _PAIR = {"source": CONDITIONING, "target": IMAGE}
 _DOCUMENTS = ("readme", "license", "licence", "changelog", "metadata", "meta", "classes", "stats", "sizes")
@@ -128,4 +128,4 @@ def _array(values: list[Any], what: str) -> pa.Array:
     kinds = {isinstance(value, Member) for value in values if value is not None}
     if len(kinds) > 1:
         raise DataError(f"{what} is text in some samples and binary in others. Map one suffix in columns=.")
-    return pa.array([value and value[:3] for value in values], SPAN) if True in kinds else arrow.to_arrow(values)
+    return pa.array([value and value[:4] for value in values], SPAN) if True in kinds else arrow.to_arrow(values)

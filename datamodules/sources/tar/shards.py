@@ -20,7 +20,7 @@ from datamodules.sources.naming import ColumnMap
 from datamodules.sources.tar.members import seekable
 from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
 from datamodules.system.progress import track
-from datamodules.system.storage import File, NotFoundError, RemoteFile
+from datamodules.system.storage import File, NotFoundError, RefusedError, RemoteFile
 from datamodules.table import Column, Numbers, Spans, Table, Values
 from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.remote import RemoteSpans
@@ -73,9 +73,10 @@ def read_shards(shards: Sequence[File], folder: str, split: str, columns: Column
             made[name] = arrow.column_of(name, table[name], titles[0], "")
         elif name in IMAGE_FIELDS or not remote:
             members, *numbers = table[name].flatten()
-            offsets, sizes = (np.asarray(each.fill_null(0)) for each in numbers)
-            spans = Spans([file.title for file in files], titles, shard_of, offsets, sizes, members)
-            made[name] = RemoteSpans(spans, remote) if remote else spans
+            offsets, sizes, checksums = (np.asarray(each.fill_null(0)) for each in numbers)
+            # A shard holds an image once for each of its captions, and a split must keep those together.
+            spans = Spans(files, titles, shard_of, offsets, sizes, members, checksums if TEXT in present else None)
+            made[name] = RemoteSpans(spans, remote, checksums) if remote else spans
     return _as_packed(arrow.sample_table(made, names), shards)
 
 
@@ -99,9 +100,11 @@ def _pack_note(shard: File) -> dict[str, Any]:
             note: dict[str, Any] = json.load(file)
     except (FileNotFoundError, NotFoundError):
         return {}
-    except (OSError, ValueError) as error:
-        log.warning("If these shards were packed with class names, give those in classes=: %s", error)
+    except RefusedError:  # as a signed URL is for any other file, and a bucket that may not be listed for a missing one
+        log.info("The server refuses %s, so classes have no names but those in classes=.", PACK_NOTE)
         return {}
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise DataError(f"{shard.beside(PACK_NOTE).title} is damaged: {error}. Restore it, or delete it.") from None
     return note if posixpath.basename(shard.title) in note.get("shards", ()) else {}
 
 

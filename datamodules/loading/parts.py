@@ -1,0 +1,129 @@
+"""Rows that are treated alike: one table, with its programs and the user's steps. A mixture has several."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from datamodules.cache.pixels import PixelCache
+from datamodules.decode.masks import MaskFormat
+from datamodules.loading.images import Formats, Problems, formats_at
+from datamodules.loading.items import ItemReader
+from datamodules.loading.reader import ImageReader
+from datamodules.loading.text import with_dropout
+from datamodules.system.hashing import Hashes, keyed
+from datamodules.system.seeding import reseed
+from datamodules.table import Table
+from datamodules.table.columns import Rows
+from datamodules.table.fields import ITEM, LABEL, TEXT
+from datamodules.table.samples import Columns
+from datamodules.transforms.program import Program
+
+_USER_STEPS = 2  # a key that parts these draws from the images'
+
+
+@dataclass(frozen=True)
+class UserSteps:
+    """What the user does to a whole sample once its images are loaded. `sample_transforms` are by option."""
+
+    target_transform: Callable[[Any], Any] | None = None
+    sample_transforms: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return ["target_transform", *self.sample_transforms] if self.target_transform else list(self.sample_transforms)
+
+    def __call__(self, sample: Any, seed: int) -> Any:
+        if not self.names:
+            return sample
+        reseed(int(keyed(seed, _USER_STEPS)[0]))
+        if self.target_transform and isinstance(sample, Mapping) and LABEL in sample:
+            sample = {**sample, LABEL: self.target_transform(sample[LABEL])}
+        elif self.target_transform and isinstance(sample, tuple | list) and len(sample) > 1:
+            sample = (sample[0], self.target_transform(sample[1]), *sample[2:])
+        for name, transform in self.sample_transforms.items():
+            if (sample := transform(sample)) is None:
+                raise TypeError(f"{name} returned None instead of the sample")
+        return sample
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """There is a program for each bucket, or just one. A `lasting` table outlives its batch, unlike a stream's."""
+
+    table: Table
+    programs: tuple[Program, ...]
+    mask_format: MaskFormat
+    steps: UserSteps
+    prompt_dropout: float = 0.0
+    items: ItemReader | None = None
+    cache: PixelCache | None = None
+    shared_as: str | None = None
+    lasting: bool = True
+
+    @property
+    def user_code(self) -> list[str]:
+        """What runs for each sample that is not ours. It may hold the GIL, or draw from global generators."""
+        loading = [self.items.column.title] if self.items else self.programs[0].user_code
+        return [*loading, *self.steps.names]
+
+    @cached_property
+    def readers(self) -> list[dict[str, ImageReader]]:
+        """For each bucket, by field."""
+        return [
+            {
+                name: ImageReader(
+                    column,
+                    self.table.fields[name].kind,
+                    program,
+                    self.mask_format,
+                    self.cache,
+                    self.lasting,
+                    self.shared_as and f"{self.shared_as} {name} {column.name(0)}",
+                )
+                for name, column in self.table.images.items()
+            }
+            for program in self.programs
+        ]
+
+    def formats(self, bucket: int) -> Formats | None:
+        """Known if the kernel's output is final and of one size, so that parts may draw into one tensor."""
+        program = self.programs[bucket]
+        if not self.table.images or self.user_code or not program.fills_batches or not program.fixed_size:
+            return None
+        return formats_at(program.fixed_size, self.readers[bucket])
+
+    def with_table(self, table: Table) -> Self:
+        """The same treatment for a table that lives for one batch."""
+        table = replace(table, kinds=self.table.kinds)
+        return replace(self, table=table, items=self.items and replace(self.items, table=table), lasting=False)
+
+    def warm_up(self) -> None:
+        """Compile and open what loading needs, before threads or processes each do so."""
+        if self.readers[0] or self.programs[0].transforms:
+            self.programs[0].warm_up()
+
+    def columns(
+        self, rows: Rows, seeds: Hashes, bucket: int, images: Mapping[str, Any], needed: Collection[str]
+    ) -> tuple[Columns, Problems]:
+        """The table's values around the `images` that have been loaded, or else the items with their transform."""
+        fields: dict[str, Any] = {
+            name: images[name] if name in images else column.take(rows)
+            for name, column in self.table.columns.items()
+            if name in needed and name != ITEM and (name in images or name not in self.table.images)
+        }
+        if self.prompt_dropout and TEXT in fields:
+            fields[TEXT] = with_dropout(fields[TEXT], seeds, self.prompt_dropout)
+        known = Columns.of_fields(fields, len(rows))
+        if self.items is None:
+            return known, {}
+        samples: list[Any] = [{}] * len(rows)
+        problems: Problems = {}
+        for slot, (row, seed) in enumerate(zip(rows.tolist(), seeds.tolist(), strict=True)):
+            try:
+                reseed(seed)
+                item = self.items.transformed(self.items.read(row), self.programs[bucket], seed)
+                samples[slot] = item if self.items.column.whole else {**known.samples[slot], **item}
+            except Exception as error:
+                problems[slot] = self.items.column.name(row), error
+        return Columns.of_samples(samples), problems

@@ -1,0 +1,86 @@
+"""The context of a module's loaders, when there may be a Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from datamodules.loading.config import LoaderConfig
+from datamodules.loading.context import Ranks, RunContext, in_process_group
+from datamodules.training.callback import DataCallback, Module, Resumable
+from datamodules.training.checkpoint import states_at
+from datamodules.training.cursor import Cursor
+from datamodules.training.fit_loop import calling_trainer, loaders_of
+
+
+def data_ranks(trainer: Trainer) -> Ranks:
+    given = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return Ranks(given.get("rank", 0), given.get("num_replicas", 1), in_process_group() and trainer.world_size > 1)
+
+
+class TrainerContext(RunContext):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cursor = Cursor()
+        self._trainer: Trainer | None = None
+        self._callback: DataCallback | None = None
+
+    @property
+    def trainer(self) -> Trainer | None:
+        """While it is running with this module, or with one of its loaders."""
+        is_running = self._trainer is not None and self._trainer.state.status == "running"
+        return self._trainer if is_running and self._callback and self._callback.is_current else None
+
+    @property
+    def has_trainer(self) -> bool:
+        return self.trainer is not None
+
+    @property
+    def has_module(self) -> bool:
+        """Whether the Trainer was given the module, and not just a loader."""
+        return self._callback is not None and self._callback.module is not None
+
+    def attach(self, trainer: Trainer, module: Module | None) -> None:
+        self.cursor.unfollow()
+        self._trainer, self._callback = trainer, DataCallback(self, self.cursor, module)
+        self._callback.join(trainer)
+
+    def notice(self, loader: object) -> None:
+        if self.trainer and self.has_module:
+            return
+        if (caller := calling_trainer()) is None or caller.in_hook:
+            return
+        if caller.trainer is not self.trainer:
+            self.attach(caller.trainer, None)
+            self.close_loaders()  # so that they look at each file anew
+            self.forget_agreement()
+        if caller.is_fit and isinstance(loader, Resumable) and self._callback:
+            self._callback.follow_without_module(caller.trainer)
+
+    def all_ranks_call(self, loader: object, measuring: bool) -> bool:
+        if self.trainer:
+            return any(each is loader for each in loaders_of(self.trainer))
+        return not measuring and calling_trainer() is None
+
+    def evaluated_states(self) -> list[Mapping[str, Any]]:
+        """Ours, in the checkpoint that the Trainer is validating, testing or predicting with."""
+        trainer, callback = self.trainer, self._callback
+        if not (trainer and callback and trainer.ckpt_path) or trainer.state.fn == "fit":
+            return []
+        if callback.states is None:
+            callback.states = states_at(trainer.ckpt_path)
+        return callback.states
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.trainer.strategy.root_device) if self.trainer else super().device
+
+    def _own_ranks(self) -> Ranks:
+        return data_ranks(self.trainer) if self.trainer else super()._own_ranks()
+
+    def _processes_here(self, config: LoaderConfig) -> int:
+        return self.trainer.num_devices if self.trainer else super()._processes_here(config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_trainer": None, "_callback": None}

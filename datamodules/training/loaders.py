@@ -1,0 +1,194 @@
+"""The loaders that a module gives: for training, with a cursor, and for evaluation, with an eye on the checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count, repeat
+from typing import Any, NamedTuple
+
+from datamodules.errors import ResumeError, summarize
+from datamodules.loading.batches import BatchMaker
+from datamodules.loading.loader import Loader
+from datamodules.loading.plans import EpochKey, Plan, TablePlan
+from datamodules.splits.catalogue import Catalogue
+from datamodules.system.hashing import digest
+from datamodules.table.fields import LABEL
+from datamodules.table.split import Role, Split
+from datamodules.training.callback import Resumable
+from datamodules.training.checkpoint import check_not_trained_on
+from datamodules.training.context import TrainerContext
+from datamodules.training.cursor import Mark, is_our_state
+from datamodules.training.fit_loop import FitLoop, Lockstep
+
+
+class _BatchSampler(NamedTuple):
+    batch_size: int
+
+
+class SplitLoader(Loader):
+    """Every pass is the same."""
+
+    _context: TrainerContext
+
+    def __init__(
+        self, split: Split, catalogue: Catalogue, plan: Plan, maker: BatchMaker, context: TrainerContext
+    ) -> None:
+        super().__init__(split.name, plan, maker, context)
+        self._split, self._catalogue = split, catalogue
+
+    def _iterate(self) -> Iterator[Any]:
+        if not self._context.has_module:
+            for state in self._context.evaluated_states():
+                self._check_against(state)
+        yield from super()._iterate()
+
+    def _check_against(self, state: Mapping[str, Any]) -> None:
+        """A module takes a checkpoint's class map, but a loader that is given to the Trainer in its place cannot."""
+        ours, trained = self.dataset.classes, state["classes"]
+        if ours and trained and LABEL in self.dataset.table.columns and trained[: len(ours)] != ours:
+            raise ResumeError(
+                f"The checkpoint was trained on the classes {summarize(trained)}, but this loader has "
+                f"{summarize(ours)}. Give the Trainer the module instead of its loader."
+            )
+        is_scored = Role.of(self._split.name) in (Role.VAL, Role.TEST)
+        if is_scored and not self.config.allow_trained_samples:
+            check_not_trained_on(self._split, self._catalogue, state)
+
+
+class TrainLoader(SplitLoader, Resumable):
+    """A new order in each epoch, and a place in it that survives a restart."""
+
+    @property
+    def batch_sampler(self) -> _BatchSampler:
+        """DeepSpeed reads the batch size here."""
+        return _BatchSampler(self.batch_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._context.cursor.state_dict(self._catalogue)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._context.notice(self)
+        cursor = self._context.cursor
+        if is_our_state(state) and not (cursor.just_loaded and state.items() <= (cursor.saved or {}).items()):
+            cursor.load_state_dict(state)
+            # This may be the last call before Lightning decides that the fit has no epoch left to run.
+            if cursor.loop and cursor.mark.in_mid_epoch:
+                cursor.loop.reopen_epoch()
+
+    def before_training(self, loop: FitLoop) -> None:
+        cursor = self._context.cursor
+        steps = self._steps_after(loop, self._key(), 0)
+        cursor.regrouped = (
+            not self._is_in(loop) and len(loop.loaders) == 1 and (loop.length or steps or 0) < (steps or 0)
+        )
+        if cursor.outdates_a_pass:
+            loop.fetch_anew()
+        cursor.outdates_a_pass = False
+        self.before_epoch(loop)
+        if cursor.just_loaded:
+            self._conform(loop, steps)
+
+    def before_epoch(self, loop: FitLoop) -> None:
+        if self._is_in(loop) and len(loop.loaders) == 1 and (steps := self._plan.count(self._key())) is not None:
+            loop.set_length(steps)
+
+    def _conform(self, loop: FitLoop, steps: int | None) -> None:
+        """Bring Lightning's counters into line with a loaded cursor."""
+        cursor = self._context.cursor
+        mark = cursor.mark
+        if mark.in_mid_epoch:
+            loop.reopen_epoch()
+        if not loop.in_mid_epoch:
+            loop.start_afresh()
+            return
+        cursor.just_loaded = False
+        if self._lockstep(loop) or (len(loop.loaders) == 1 and (self._is_in(loop) or loop.length == steps)):
+            is_over = mark.done
+            left = None if is_over else self._steps_after(loop, self._checked_key(loop, mark)[0], mark.position)
+            taken = None if steps is None or left is None else max(0, steps - left)
+        else:  # Lightning's epoch is not ours, as with a wrapper that cycles, so its own count stands
+            is_over, taken = mark.done and loop.epoch_is_spent, None if mark.position or mark.done else 0
+        if is_over or not loop.go_on_from(taken):
+            cursor.restart(mark._replace(done=True))
+            loop.only_close_epoch()
+
+    def _iterate(self) -> Iterator[Any]:
+        key, cursor = self._key(), self._context.cursor
+        loop = cursor.loop
+        if self._context.trainer and not (loop and self._feeds(loop)):  # someone is taking a look
+            for _, batch in self._batches(key, 0):
+                yield batch
+            return
+        trail, step, start = cursor.begin_pass()
+        key, start = self._checked_key(loop, start)
+        if start.position and self._steps_after(loop, key, start.position) == 0:
+            key, start = self._checked_key(loop, start.next_epoch)
+        for position, last, batch in self._from(loop, key, start.position):
+            step += 1
+            # First, because the consumer may never ask again.
+            cursor.hand_over(trail, step, start._replace(position=position, done=last, exact=True))
+            yield batch
+
+    def _from(self, loop: FitLoop | None, key: EpochKey, position: int) -> Iterator[tuple[int, bool, Any]]:
+        """The position after each batch, whether it is the last, and the batch. In lockstep, positions are steps."""
+        if lockstep := self._lockstep(loop):
+            laps = self._laps(key, position, lockstep.cycles)
+            for taken, batch in zip(range(position + 1, lockstep.steps + 1), laps, strict=False):
+                yield taken, taken == lockstep.steps, batch
+        else:
+            for planned, batch in self._batches(key, position):
+                yield planned.reached, planned.last, batch
+
+    def _laps(self, key: EpochKey, taken: int, cycles: bool) -> Iterator[Any]:
+        """Batches without end, after the first so many. Each lap has an order of its own."""
+        assert isinstance(self._plan, TablePlan)
+        for lap in count() if cycles else [0]:
+            this = key._replace(seed=digest(key.seed, lap) >> 33) if lap else key
+            ends = self._plan.epoch(this).steps.ends[:, -1]
+            if taken < len(ends):
+                yield from (batch for _, batch in self._batches(this, int(ends[taken - 1]) if taken else 0))
+            taken = max(0, taken - len(ends))
+        yield from repeat(None)
+
+    def _is_in(self, loop: FitLoop) -> bool:
+        return any(each is self for each in loop.loaders)
+
+    def _feeds(self, loop: FitLoop) -> bool:
+        """Directly, or from within a wrapper."""
+        ours = [each for each in self._context.loaders if isinstance(each, TrainLoader)]
+        return self._is_in(loop) or not any(each is other for each in ours for other in loop.loaders)
+
+    def _lockstep(self, loop: FitLoop | None) -> Lockstep | None:
+        return loop.lockstep(self) if loop and isinstance(self._plan, TablePlan) else None
+
+    def _steps_after(self, loop: FitLoop | None, key: EpochKey, position: int) -> int | None:
+        lockstep = self._lockstep(loop)
+        return lockstep.steps - position if lockstep else self._plan.count(key, position)
+
+    def _key(self, measuring: bool = False) -> EpochKey:
+        """Of the epoch that is under way, or else the next."""
+        context = self._context
+        if self._ranks(measuring).connected:
+            context.agree(self.config, self._catalogue.fingerprint)
+        context.cursor.check(self._catalogue.fingerprint, self.config.restart_epoch)
+        return self._key_at(context.cursor.mark.upcoming, measuring)
+
+    def _key_at(self, mark: Mark, measuring: bool = False) -> EpochKey:
+        context = self._context
+        # An epoch ends under the seed that it began with; later ones keep a checkpoint's unless given another.
+        keeps_seed = mark.position or (context.cursor.saved and self.config.seed is None)
+        seed = mark.seed if keeps_seed and mark.seed is not None else context.seed(self.config)
+        frozen = bool(getattr(context.trainer, "overfit_batches", 0))
+        return EpochKey(self._ranks(measuring), seed, mark.epoch, frozen)
+
+    def _checked_key(self, loop: FitLoop | None, mark: Mark) -> tuple[EpochKey, Mark]:
+        """The key at a mark, and the mark with that epoch's seed and order."""
+        key = self._key_at(mark)
+        order = self._plan.signature(key)
+        if lockstep := self._lockstep(loop):
+            order += f" in {lockstep.steps} steps of {key.ranks.size} × {self.batch_size}"
+        if mark.position and order != mark.order:
+            raise ResumeError(
+                "The checkpoint is from the middle of an epoch whose order these options do not give. Keep shuffle, "
+                "sampler and sample_weights as they were, and with buckets, a batch sampler, remote data or several "
+                "loaders the batch size and ranks too; or resume from the end of an epoch."
+            )
+        return key, mark._replace(seed=key.seed, order=order)

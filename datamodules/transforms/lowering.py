@@ -1,0 +1,202 @@
+"""How a known transform becomes steps of the kernel, or a change to the kernel's output.
+
+Each function takes the transform and the state of the image that it gets. It raises NotFusableError for a setting that
+the kernel lacks, and the transform then runs unchanged.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+
+from datamodules.kernel.filters import Filter
+from datamodules.kernel.geometry import Move, Padding
+from datamodules.kernel.passes import Colour, Form, Output, Step
+
+_PILLOW_FILTERS = {0: Filter.NEAREST, 1: Filter.LANCZOS, 2: Filter.BILINEAR, 3: Filter.BICUBIC}
+
+
+class NotFusableError(Exception):
+    """The kernel cannot do this transform to an image in this state."""
+
+
+class State(NamedTuple):
+    """A `marked` image is a tv_tensors.Image by now, which later steps may look for."""
+
+    output: Output
+    marked: bool = False
+
+
+class Lowered(NamedTuple):
+    steps: list[Step]
+    output: Output
+
+
+def not_fusable(transform: Any, state: State) -> Lowered:
+    raise NotFusableError
+
+
+def identity(transform: Any, state: State) -> Lowered:
+    return Lowered([], state.output)
+
+
+def flip_columns(transform: Any, state: State) -> Lowered:
+    return Lowered([Step(Move.FLIP_COLUMNS, (transform.p,))], state.output)
+
+
+def flip_rows(transform: Any, state: State) -> Lowered:
+    return Lowered([Step(Move.FLIP_ROWS, (transform.p,))], state.output)
+
+
+def center_crop(transform: Any, state: State) -> Lowered:
+    return Lowered([Step(Move.CENTER_CROP, _pair(transform.size), fill=_fill(0, state.output))], state.output)
+
+
+def pad(transform: Any, state: State) -> Lowered:
+    return Lowered([_pad(transform.padding, transform, state.output)], state.output)
+
+
+def random_crop(transform: Any, state: State) -> Lowered:
+    steps = []
+    if padding := crop_padding(transform):
+        steps.append(_pad(padding, transform, state.output))
+    if transform.pad_if_needed:
+        if transform.padding_mode != "constant":
+            raise NotFusableError
+        steps.append(Step(Move.PAD_TO_FIT, _pair(transform.size), fill=_fill(transform.fill, state.output)))
+    return Lowered([*steps, Step(Move.RANDOM_CROP, _pair(transform.size))], state.output)
+
+
+def crop_padding(transform: Any) -> Any:
+    """A RandomCrop's padding, as Pad takes it. Version 2 keeps the sides as left, right, top, bottom."""
+    sides = transform.padding
+    return [sides[0], sides[2], sides[1], sides[3]] if sides and isinstance(transform, v2.Transform) else sides
+
+
+def resize(transform: Any, state: State) -> Lowered:
+    size = [transform.size] if isinstance(transform.size, int) else transform.size
+    if size is None:
+        raise NotFusableError
+    filter = _filter(transform, state.output)
+    if len(size) == 2:
+        return Lowered([Step(Move.RESIZE, _pair(size), filter=filter)], state.output)
+    return Lowered([Step(Move.RESIZE_SHORTER, (size[0], transform.max_size or 0), filter=filter)], state.output)
+
+
+def random_resized_crop(transform: Any, state: State) -> Lowered:
+    area = Step(Move.RANDOM_AREA, (*transform.scale, *transform.ratio))
+    return Lowered(
+        [area, Step(Move.RESIZE, _pair(transform.size), filter=_filter(transform, state.output))], state.output
+    )
+
+
+def cover(transform: Any, state: State) -> Lowered:
+    resized = Step(Move.RESIZE_TO_COVER, transform.size, filter=_filter(transform, state.output))
+    return Lowered([resized, Step(Move.CENTER_CROP, transform.size)], state.output)
+
+
+def to_tensor(transform: Any, state: State) -> Lowered:
+    return Lowered([], replace(_only(state, Form.PIL), form=Form.FLOATS, scale=(1 / 255,)))
+
+
+def to_unscaled_tensor(transform: Any, state: State) -> Lowered:
+    forms = {torch.float32: Form.FLOATS, torch.uint8: Form.BYTES}
+    if transform.dtype not in forms:
+        raise NotFusableError
+    return Lowered([], replace(_only(state, Form.PIL), form=forms[transform.dtype]))
+
+
+def pil_to_tensor(transform: Any, state: State) -> Lowered:
+    return Lowered([], replace(_only(state, Form.PIL), form=Form.BYTES))
+
+
+def to_image(transform: Any, state: State) -> Lowered:
+    return pil_to_tensor(transform, state) if state.output.form is Form.PIL else identity(transform, state)
+
+
+def to_pil_image(transform: Any, state: State) -> Lowered:
+    if state.output.form is Form.BYTES and transform.mode is None:
+        return Lowered([], replace(state.output, form=Form.PIL))
+    return Lowered([], _only(state, Form.PIL))
+
+
+def to_dtype(transform: Any, state: State) -> Lowered:
+    before = _only(state, Form.BYTES, Form.FLOATS)
+    kind = tv_tensors.Image if state.marked else torch.Tensor
+    dtype = transform.dtype.get(kind) if isinstance(transform.dtype, dict) else transform.dtype
+    if dtype == before.dtype:
+        return Lowered([], before)
+    if dtype != torch.float32:
+        raise NotFusableError
+    return Lowered(
+        [], replace(before, form=Form.FLOATS, scale=(1 / 255 if getattr(transform, "scale", True) else 1.0,))
+    )
+
+
+def normalize(transform: Any, state: State) -> Lowered:
+    mean, std = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (transform.mean, transform.std))
+    if not ({len(mean), len(std)} <= {1, 3} and std.all()):
+        raise NotFusableError
+    return Lowered([], _only(state, Form.FLOATS).normalised(mean.tolist(), std.tolist()))
+
+
+def grayscale(transform: Any, state: State) -> Lowered:
+    if _is_normalised(state.output):
+        raise NotFusableError
+    return Lowered([], replace(state.output, grey=True, channels=transform.num_output_channels))
+
+
+def rgb(transform: Any, state: State) -> Lowered:
+    return Lowered([], replace(state.output, channels=3))
+
+
+def _only(state: State, *forms: Form) -> Output:
+    if state.output.form not in forms:
+        raise NotFusableError
+    return state.output
+
+
+def _is_normalised(state: Output) -> bool:
+    return len(state.scale) > 1 or any(state.shift)
+
+
+def _pair(value: int | Sequence[int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (int(value[0]), int(value[-1]))
+
+
+def _filter(transform: Any, before: Output) -> Filter:
+    mode = transform.interpolation
+    name = mode.value if isinstance(mode, InterpolationMode) else mode
+    found = Filter.__members__.get(name.upper().removesuffix("-EXACT")) if isinstance(name, str) else None
+    found = _PILLOW_FILTERS.get(name) if isinstance(name, int) else found
+    if found is None:
+        raise NotFusableError
+    # On tensors, "nearest" is shifted by half a pixel, antialiasing is optional, and floats may overshoot.
+    smooth = found is Filter.BILINEAR or (found is Filter.BICUBIC and before.form is Form.BYTES)
+    if before.form is not Form.PIL and not (smooth and getattr(transform, "antialias", False)):
+        raise NotFusableError
+    return found
+
+
+def _fill(value: Any, before: Output) -> Colour:
+    levels = [value or 0] if value is None or isinstance(value, int | float) else value
+    if isinstance(levels, dict) or len(levels) not in (1, 3):
+        raise NotFusableError
+    # On floats, only black means the same before and after scaling.
+    if before.form is Form.FLOATS and (any(levels) or _is_normalised(before)):
+        raise NotFusableError
+    if not all(0 <= level <= 255 for level in levels) or (before.grey and len(set(levels)) > 1):
+        raise NotFusableError
+    return int(levels[0]), int(levels[len(levels) // 2]), int(levels[-1])
+
+
+def _pad(widths: int | Sequence[int], transform: Any, before: Output) -> Step:
+    sides = [widths] if isinstance(widths, int) else list(widths)
+    if min(sides) < 0:
+        raise NotFusableError
+    padding = Padding[transform.padding_mode.upper()]
+    fill = _fill(transform.fill, before) if padding is Padding.CONSTANT else (0, 0, 0)
+    return Step(Move.PAD, (*(sides * 4)[:4], padding), fill=fill)

@@ -1,0 +1,192 @@
+"""The two kinds of stage in a program: steps that the kernel does, and a step that runs unchanged.
+
+Each has `draw`, which gives its parameters as values, and `apply`, which uses them on one field. Between stages, the
+image is what torchvision would have, and its partners are pictures.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from datamodules.kernel import geometry
+from datamodules.kernel.geometry import Indices, StepTable, Windows
+from datamodules.kernel.passes import Form, Output, Pass, Step, split_into_passes, step_table
+from datamodules.kernel.picture import Picture, Size, as_image
+from datamodules.system.hashing import Hashes, digest
+from datamodules.table.fields import IMAGE, Kind
+from datamodules.transforms.kinds import Partner
+from datamodules.transforms.lowering import State
+from datamodules.transforms.registry import CONTAINERS, Effect, Transform, flatten, lower, may_move, op_of, probability
+
+Images = dict[str, Any]  # one sample's, by field
+Kinds = Mapping[str, Kind]
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """A `marked` step follows ToImage, and may look for the type that this gives."""
+
+    transform: Transform
+    number: int
+    marked: bool = False
+    partners: Mapping[Kind, Partner] = field(default_factory=dict)
+
+    @cached_property
+    def moves(self) -> bool:
+        return may_move(self.transform)
+
+    def run(self, images: Images, kinds: Kinds, seed: int) -> Images:
+        torch.default_generator.manual_seed(digest(seed, self.number))
+        if len(images) > 1 or hasattr(self.transform, "transforms"):  # containers draw from Python's generator
+            random.seed(digest(seed, self.number))
+        for stage in self.chosen() if len(images) > 1 else [self]:
+            if len(images) == 1 or not stage.moves:
+                images = {**images, IMAGE: stage.on_image(stage.transform, images[IMAGE])}
+            elif (parameters := stage.draw(images[IMAGE])) is not None:
+                images = {name: stage.apply(kinds[name], value, parameters) for name, value in images.items()}
+        return images
+
+    def draw(self, image: Any) -> dict[str, Any] | None:
+        """None if the step does not apply this time."""
+        return self._v2.make_params([image]) if _applies(self._v2) else None
+
+    def apply(self, kind: Kind, value: Any, parameters: dict[str, Any]) -> Any:
+        if kind is Kind.IMAGE:
+            return self.on_image(lambda image: self._v2.transform(image, parameters), value)
+        if fixed := self._for_partners:
+            return fixed.apply(kind, value, fixed.draw_one(value.size, 0))
+        return Picture.of(np.asarray(self._twins[kind].transform(as_image(value.pixels), parameters)))
+
+    def on_image(self, transform: Transform, image: Any) -> Any:
+        if not (self.marked and type(image) is torch.Tensor and image.ndim == 3):
+            return transform(image)
+        image = transform(tv_tensors.Image(image))
+        return image.as_subclass(torch.Tensor) if isinstance(image, tv_tensors.Image) else image
+
+    def chosen(self) -> Iterator["Unfused"]:
+        """The steps that run this time: a container's choice is drawn once, for all the fields."""
+        effect = op_of(self._v2).effect if self.moves else None
+        if effect not in CONTAINERS:
+            yield self
+            return
+        members: Sequence[list[Unfused]] = self._members if _applies(self._v2) else []
+        if effect is Effect.CHOICE:
+            members = random.choices(members, self._v2.p)
+        elif effect is Effect.SHUFFLE:
+            members = random.sample(members, len(members))
+        for member in members:
+            for stage in member:
+                yield from stage.chosen()
+
+    @cached_property
+    def _v2(self) -> Any:
+        op = op_of(self.transform)
+        return self.transform if op.effect in CONTAINERS else op.as_v2(self.transform)
+
+    @cached_property
+    def _members(self) -> list[list["Unfused"]]:
+        return [[replace(self, transform=step) for step in flatten(each)] for each in self._v2.transforms]
+
+    @cached_property
+    def _for_partners(self) -> "Fused | None":
+        """A step that draws nothing is the kernel's on the partners, which lets even CenterCrop pad a mask rightly."""
+        lowered = lower(self._v2, State(Output()))
+        if lowered is None or any(step.random for step in lowered.steps):
+            return None
+        return Fused(Form.PIL, tuple(lowered.steps), Output(), partners=self.partners, is_last_move=False)
+
+    @cached_property
+    def _twins(self) -> dict[Kind, Any]:
+        return {kind: partner.unfused(self._v2) for kind, partner in self.partners.items()}
+
+
+def _applies(step: Any) -> bool:
+    return not op_of(step).has_probability or bool(torch.rand(1) < probability(step))
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Consecutive transforms, for an image in the form `takes`. An image in another form gets the `originals`."""
+
+    takes: Form
+    steps: tuple[Step, ...]
+    output: Output
+    originals: tuple[Unfused, ...] = ()
+    partners: Mapping[Kind, Partner] = field(default_factory=dict)
+    is_last_move: bool = True  # so the partners take their final form here
+
+    @property
+    def moves(self) -> bool:
+        return bool(self.steps)
+
+    def run(self, images: Images, kinds: Kinds, seed: int) -> Images:
+        image = images[IMAGE]
+        if self.output == Output(self.takes) and not self.steps and _has_form(image, self.takes):
+            return images
+        if (picture := _as_picture(image, self.takes)) is None:
+            for stage in self.originals:
+                images = stage.run(images, kinds, seed)
+            return images
+        windows = self.draw_one(picture.size, seed)
+        moved = {name: value for name, value in images.items() if self.steps} | {IMAGE: picture}
+        return images | {name: self.apply(kinds[name], value, windows) for name, value in moved.items()}
+
+    def draw(self, sizes: Indices, seeds: Hashes) -> Windows:
+        """In one compiled call for all the samples, or small images would lose their speed."""
+        return geometry.draw(self._table, sizes, seeds)
+
+    def draw_one(self, size: Size, seed: int) -> Windows:
+        return geometry.draw(self._table, np.array([size], np.int64), np.array([seed], np.uint64))
+
+    def apply(self, kind: Kind, picture: Picture, windows: Windows, passes: Sequence[Pass] | None = None) -> Any:
+        """`passes` are those that are left, if the cache has done the others."""
+        *earlier, last = passes or self.passes[kind]
+        for each in earlier:
+            picture = each(picture, windows)
+        if last.output.form is not Form.PIL:
+            return to_tensor(picture, last, windows)
+        picture = last(picture, windows) if last.steps or last.output != Output() else picture
+        return as_image(picture.pixels) if kind is Kind.IMAGE else picture
+
+    def steps_for(self, kind: Kind) -> tuple[Step, ...]:
+        return self.steps if kind is Kind.IMAGE else tuple(map(self.partners[kind].fused, self.steps))
+
+    @cached_property
+    def passes(self) -> dict[Kind, tuple[Pass, ...]]:
+        outputs = {kind: each.output if self.is_last_move else Output() for kind, each in self.partners.items()}
+        outputs[Kind.IMAGE] = self.output
+        return {kind: split_into_passes(self.steps_for(kind), output) for kind, output in outputs.items()}
+
+    @cached_property
+    def _table(self) -> StepTable:
+        return step_table(self.steps)
+
+
+NO_WINDOWS = np.zeros((1, 0, geometry.WINDOW_WIDTH), np.int64)
+
+
+def to_tensor(picture: Picture, last: Pass, windows: Windows = NO_WINDOWS) -> torch.Tensor:
+    shape = 1, last.output.depth(picture.pixels.shape[2]), *last.size_after(picture.size, windows)
+    out = torch.empty(shape, dtype=last.output.dtype)
+    last.render_one(picture, windows, out.numpy())
+    return out[0, 0] if last.output.form is Form.IDS else out[0]
+
+
+def _has_form(image: Any, form: Form) -> bool:
+    return isinstance(image, Image.Image if form is Form.PIL else torch.Tensor)
+
+
+def _as_picture(image: Any, form: Form) -> Picture | None:
+    if form is Form.PIL and isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
+        return Picture.of(np.asarray(image))
+    is_bytes = form is Form.BYTES and isinstance(image, torch.Tensor) and image.dtype == torch.uint8
+    if is_bytes and image.ndim == 3 and len(image) in (1, 3):
+        return Picture.of(np.stack(list(image.numpy()), axis=-1))
+    return None
