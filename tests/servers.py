@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 
 class _Files(BaseHTTPRequestHandler):
@@ -20,7 +20,8 @@ class _Files(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         time.sleep(server.delay)
-        path = server.root / unquote(urlparse(self.path).path).lstrip("/")
+        url = urlparse(self.path)
+        path = server.root / (parse_qs(url.query).get("file", [unquote(url.path)])[0]).lstrip("/")
         if not path.is_file():
             self.send_error(404)
             return
@@ -46,7 +47,7 @@ class _Files(BaseHTTPRequestHandler):
 
 @contextmanager
 def http_server(root, delay=0.0, drop_every=0, tags=True):
-    """Serves a folder, with ranges. It counts `requests` and bytes `sent`, and cuts off every so many answers."""
+    """Serves a folder, by path or `?file=`. It counts `requests` and bytes `sent`, and cuts off every so many."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
         vars(server).update(root=root, delay=delay, drop_every=drop_every, tags=tags, requests=0, sent=0)
         server.counting, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"

@@ -109,3 +109,11 @@ def test_channels_last_survives_workers(tmp_path):
     )
     assert (plain.is_contiguous(), last.is_contiguous(memory_format=torch.channels_last)) == (True, True)
     assert torch.equal(plain, last)
+
+
+def test_center_crop_takes_pil_images_and_arrays():
+    pairs = [(photo(n, size), torch.ones(size[::-1]).long()) for n, size in enumerate([(20, 10), (8, 30)])]
+    images, masks = CenterCrop()(pairs)
+    assert ([each.size for each in images], masks.shape) == ([(8, 10)] * 2, (2, 10, 8))
+    arrays = CenterCrop()([np.asarray(image) for image, _ in pairs])
+    assert np.array_equal(arrays, np.stack(images))

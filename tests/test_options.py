@@ -1,13 +1,19 @@
+import copy
+import sys
+
 import hydra
+import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 
-from datamodules import ImageFolderDataModule, OptionError
+from datamodules import ImageFolderDataModule, OptionError, WebDatasetDataModule
 from datamodules.options import cache_limit
-from tests.data import class_folders, folder
+from tests.data import TO_FLOAT, class_folders, folder, ids, pixels
 from tests.modules.cases import module
+from tests.training import Recorder, SaveAfter, fit
 
 
 @pytest.mark.parametrize(
@@ -96,3 +102,70 @@ def test_a_compose_that_hydra_made_without_converting(tmp_path, library):
     transform = hydra.utils.instantiate({"_target_": f"{library}.Compose", "transforms": steps})
     image = folder(class_folders(tmp_path), train_transform=transform).first_batch()["image"][0]
     assert np.asarray(image).size == 3 * 8 * 8
+
+
+@pytest.mark.parametrize("rename", [{"imgae": "x"}, {"label": "y", "imgae": "x"}])
+def test_a_misspelt_key_to_rename(tmp_path, rename):
+    with pytest.raises(OptionError, match="Did you mean 'image'"):
+        folder(class_folders(tmp_path, 3), rename=rename).first_batch()
+
+
+def test_what_comes_from_the_data_needs_no_call_of_setup(tmp_path):
+    class_folders(tmp_path, 6)
+    assert (folder(tmp_path).classes, len(folder(tmp_path).train_dataset)) == (["a", "b", "c"], 6)
+    assert folder(tmp_path).val_dataset is None
+
+
+def test_a_deep_copy_is_another_module(tmp_path):
+    data = folder(class_folders(tmp_path, 6))
+    twin = copy.deepcopy(data)
+    twin.batch_size = 1
+    assert (len(data.train_dataloader()), len(twin.train_dataloader()), data.hparams.batch_size) == (2, 6, 4)
+
+
+class Clashes(Recorder):
+    def __init__(self, batch_size=99):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_loggers_record_the_plain_options(tmp_path):
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path / "logs")
+    data = folder(class_folders(tmp_path / "data", 6), sample_transform=dict)
+    data.split_seed = 3
+    fit(data, model=Clashes(), max_epochs=1, logger=logger)
+    logged = OmegaConf.load(f"{logger.log_dir}/hparams.yaml")
+    assert (logged.batch_size, logged["data/batch_size"], logged.split_seed) == (99, 4, 3)
+    assert (logged.root, "sample_transform" in logged) == (str(tmp_path / "data"), False)
+
+
+def test_a_module_is_loaded_from_its_checkpoint(tmp_path):
+    root = class_folders(tmp_path / "data", 12)
+    for path, transform in (("plain.ckpt", None), ("own.ckpt", TO_FLOAT)):
+        data = folder(root, val_split=3, split_seed=4, train_transform=transform)
+        whole = fit(data, max_epochs=1, callbacks=[SaveAfter(1, path)])
+        if transform:
+            with pytest.raises(OptionError, match="does not hold 'train_transform'"):
+                ImageFolderDataModule.load_from_checkpoint(path)
+        loaded = ImageFolderDataModule.load_from_checkpoint(
+            path, **({"train_transform": transform} if transform else {})
+        )
+        assert pixels(loaded.val_dataloader()) == pixels(data.val_dataloader())
+        assert ids(loaded.train_dataloader()) == whole.ids()[4:]
+
+
+def test_hparams_hold_no_credentials():
+    data = WebDatasetDataModule("https://me:hunter2@127.0.0.1/a.tar", storage_options={"key": "hunter2"})
+    assert "hunter2" not in str(data.hparams)
+    assert data.hparams.batch_size == 32
+
+
+def test_lightning_cli_explains_and_sets_the_options(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["program"])
+    with pytest.raises(SystemExit):
+        LightningCLI(Recorder, ImageFolderDataModule, args=["fit", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "The suffixes of the files to use." in shown
+    assert "Whether each class gives the same share to a split." in shown
+    arguments = [f"--data.root={class_folders(tmp_path, 12)}", "--data.val_split=6", "--trainer.logger=false"]
+    assert len(LightningCLI(Recorder, ImageFolderDataModule, args=arguments, run=False).datamodule.val_dataset) == 6

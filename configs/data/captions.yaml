@@ -8,3 +8,4 @@ root: ???
 folders:
   conditioning_image: null
   mask: null
+ignore: []

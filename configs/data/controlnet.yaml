@@ -8,3 +8,4 @@ root: ???
 folders:
   mask: null
 batch_size: 8
+ignore: []

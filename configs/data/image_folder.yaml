@@ -8,3 +8,4 @@ root: ???
 loader: null
 extensions: null
 is_valid_file: null
+ignore: []

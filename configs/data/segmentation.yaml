@@ -8,3 +8,4 @@ root: ???
 folders:
   conditioning_image: null
 batch_size: 16
+ignore: []

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamodules.collate import BytesList
-from datamodules.errors import DataError, summarize
+from datamodules.errors import DataError, OptionError, summarize
 from datamodules.loading.batches import BatchMaker, Result
 from datamodules.loading.context import Ranks, RunContext
 from datamodules.loading.on_device import finished
 from datamodules.loading.plans import EpochKey, Plan, Planned, TablePlan
 from datamodules.loading.samples import Samples, Task
+from datamodules.system.settings import settings_of
 from datamodules.table.fields import ID
 from datamodules.table.skipped import MOST_IN_A_ROW
 from datamodules.workers.runner import Runner, WorkerConfig
@@ -35,6 +36,7 @@ class Loader:
         self._plan, self._maker, self._context = plan, maker, context
         self._running: _Started | None = None
         self._probed = False
+        self._settings: list[object] | None = None
         context.loaders.add(self)
 
     @property
@@ -131,6 +133,7 @@ class Loader:
         return summarize((planned.task.table or self.dataset.table).take(ID, planned.task.indices))
 
     def _batches(self, key: EpochKey, position: int) -> Iterator[tuple[Planned, Any]]:
+        self._follow_changes()
         keep_in_step = key.ranks.size > 1
         in_a_row, latest, any_good, last_failure = 0, None, False, None
         owed: list[Planned] = []
@@ -152,6 +155,19 @@ class Loader:
                 yield planned, batch
         if last_failure and not any_good:
             raise DataError(f"Every sample of {self.name} has failed, the last being {last_failure.message}.")
+
+    def _follow_changes(self) -> None:
+        """A transform or dataset that was changed in place must not go on as it was."""
+        if self.dataset.is_outdated:
+            raise OptionError(
+                f"A transform was changed in place after the {self.name} loader was made from it. Ask the module for "
+                "a new loader; a Trainer does so under reload_dataloaders_every_n_epochs=1."
+            )
+        if self._maker.user_code:
+            objects = [each for part in self.dataset.parts.values() for each in part.user_objects]
+            before, self._settings = self._settings, list(map(settings_of, (*objects, self._maker.collate)))
+            if self._running and before not in (None, self._settings):
+                self._running.runner.close()  # the workers start again, with new copies
 
     def _leave_no_batch_empty(self, plan: TablePlan, key: EpochKey) -> None:
         """Take out bad samples until every rank's every batch starts with a good one. An empty one spoils means."""

@@ -18,6 +18,7 @@ from datamodules.table.columns import Rows
 from datamodules.table.fields import ITEM, LABEL, TEXT
 from datamodules.table.samples import Columns
 from datamodules.transforms.program import Program
+from datamodules.transforms.registry import compiled_settings
 
 _USER_STEPS = 2  # a key that parts these draws from the images'
 
@@ -47,6 +48,20 @@ class UserSteps:
         return sample
 
 
+class GivenTransforms:
+    """The user's own objects, which the programs were compiled from."""
+
+    def __init__(self, *transforms: Any) -> None:
+        self._transforms, self._settings = transforms, compiled_settings(transforms)
+
+    @property
+    def have_changed(self) -> bool:
+        return compiled_settings(self._transforms) != self._settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GivenTransforms, self._transforms
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """There is a program for each bucket, or just one. A `lasting` table outlives its batch, unlike a stream's."""
@@ -57,6 +72,7 @@ class Part:
     steps: UserSteps
     prompt_dropout: float = 0.0
     items: ItemReader | None = None
+    given: GivenTransforms | None = None
     cache: PixelCache | None = None
     shared_as: str | None = None
     lasting: bool = True
@@ -66,6 +82,11 @@ class Part:
         """What runs for each sample that is not ours. It may hold the GIL, or draw from global generators."""
         loading = [self.items.column.title] if self.items else self.programs[0].user_code
         return [*loading, *self.steps.names]
+
+    @property
+    def user_objects(self) -> list[Any]:
+        """Those that worker processes have copies of."""
+        return [self.programs[0].transforms, self.steps, self.items and self.items.column.source]
 
     @cached_property
     def readers(self) -> list[dict[str, ImageReader]]:

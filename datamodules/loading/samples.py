@@ -90,6 +90,10 @@ class Samples(Dataset[Any]):
     def user_code(self) -> list[str]:
         return [*(name for part in self.parts.values() for name in part.user_code), *self.steps.names]
 
+    @property
+    def is_outdated(self) -> bool:
+        return any(part.given and part.given.have_changed for part in self.parts.values())
+
     def bucket(self, index: int) -> int:
         return 0 if self.bucket_of is None else int(self.bucket_of[index])
 

@@ -16,7 +16,7 @@ from datamodules.kernel.picture import Size
 from datamodules.loading.config import LoaderConfig
 from datamodules.loading.items import ItemReader
 from datamodules.loading.output import OutputFormat
-from datamodules.loading.parts import Part, UserSteps
+from datamodules.loading.parts import GivenTransforms, Part, UserSteps
 from datamodules.loading.read_ahead import blocks_of, remote_columns
 from datamodules.loading.samples import Samples
 from datamodules.loading.survey import check_masks, common_size, image_sizes
@@ -186,7 +186,11 @@ def part(
         programs = [compile(lead=Cover.whole(size) if whole else Cover(size)) for size in buckets]
     reader = None if items is None else ItemReader(table, default_geometry, collate_moves)
     dropout = options.prompt_dropout if training else 0.0
-    return Part(table, tuple(programs), mask_format, steps, dropout, reader)
+    own = options.train_transform if training else options.eval_transform
+    given = (
+        GivenTransforms(own) if own is not None else GivenTransforms(options.train_transform, options.eval_transform)
+    )
+    return Part(table, tuple(programs), mask_format, steps, dropout, reader, given)
 
 
 def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:

@@ -227,7 +227,7 @@ class DataModule(Reading):
 
     def _dataset(self, split: Split) -> Samples:
         made = self._datasets.get((split.name, split.role))
-        if made is None or made[0].table is not split.table:
+        if made is None or made[0].table is not split.table or made[1].is_outdated:
             made = self._datasets[split.name, split.role] = split, self._samples(split)
         return made[1]
 

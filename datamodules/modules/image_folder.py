@@ -32,6 +32,7 @@ class ImageFolderDataModule(DataModule, _Rooted):
         loader: Reads a file, given its path, in place of our decoding.
         extensions: The suffixes of the files to use.
         is_valid_file: Says whether to use a file, given its path.
+        ignore: The names of folders, beside the splits or the classes, to leave out.
 
     Example:
         >>> data = ImageFolderDataModule("photos", batch_size=64, image_size=224)
@@ -43,6 +44,7 @@ class ImageFolderDataModule(DataModule, _Rooted):
     loader: Callable[[str], Any] | None = None
     extensions: str | Sequence[str] | None = None
     is_valid_file: Callable[[str], bool] | None = None
+    ignore: Sequence[str] = ()
 
     def read(self) -> dict[str, Table]:
         if self.extensions is not None and self.is_valid_file is not None:
@@ -53,7 +55,9 @@ class ImageFolderDataModule(DataModule, _Rooted):
             accepts = partial(_has_suffix, tuple(f".{each.lower().lstrip('.')}" for each in given))
         elif is_valid_file := self.is_valid_file:
             accepts = partial(_is_valid, is_valid_file)
-        tables = read_folder(listing.existing_folder(self.root), accepts, self.given_classes)
+        tables = read_folder(
+            listing.existing_folder(self.root), accepts, self.given_classes, listing.as_names(self.ignore)
+        )
         return {split: self._with_loader(table) for split, table in tables.items()}
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:

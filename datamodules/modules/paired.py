@@ -1,6 +1,6 @@
 """Images with a conditioning image, a mask or a caption each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from datamodules.modules.base import DataModule
@@ -19,6 +19,7 @@ class PairedImageDataModule(DataModule):
         root: The folder that holds those, or holds splits that do.
         folders: The folder of each field whose name does not tell, or None to leave a folder out.
         encoding: Of the caption files.
+        ignore: The names of folders beside the splits to leave out.
 
     Example:
         >>> data = PairedImageDataModule("scans", folders={"image": "photos", "mask": "labels"})
@@ -28,6 +29,9 @@ class PairedImageDataModule(DataModule):
     folders: Mapping[str, str | None] | None = None
     _: KW_ONLY
     encoding: str = ENCODING
+    ignore: Sequence[str] = ()
 
     def read(self) -> dict[str, Table]:
-        return read_pairs(listing.existing_folder(self.root), self.folders, self.encoding, self.skipped)
+        return read_pairs(
+            listing.existing_folder(self.root), self.folders, self.encoding, self.skipped, listing.as_names(self.ignore)
+        )

@@ -1,7 +1,7 @@
 """Class folders: `root/<class>/…`, `root/<split>/<class>/…`, or a flat folder without labels."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,13 @@ Accepts = Callable[[Path, str], bool]
 _Classes = dict[str, list[str]]  # the files of each class; "" has those without one
 
 
-def read_folder(root: Path, accepts: Accepts, classes: Sequence[str] | None) -> dict[str, Table]:
-    folders = listing.split_folders(root, _holds_classes) or {"train": root}
+def read_folder(
+    root: Path, accepts: Accepts, classes: Sequence[str] | None, ignore: Collection[str]
+) -> dict[str, Table]:
+    folders = listing.split_folders(root, _holds_classes, ignore) or {"train": root}
     if folders != {"train": root}:
-        listing.mention_the_rest(root, folders.values())
-    found = {split: _list_classes(root, folder, accepts) for split, folder in folders.items()}
+        listing.check_the_rest(root, folders.values(), ignore)
+    found = {split: _list_classes(root, folder, accepts, ignore) for split, folder in folders.items()}
     if not any(files for each in found.values() for files in each.values()):
         raise DataError(f"Found no images in {root}. For other kinds of file, set extensions= and loader=.")
     found = {split: each for split, each in found.items() if any(each.values()) or split == "train"}
@@ -52,12 +54,12 @@ def _holds_classes(folder: Path) -> bool:
     )
 
 
-def _list_classes(root: Path, folder: Path, accepts: Accepts) -> _Classes:
+def _list_classes(root: Path, folder: Path, accepts: Accepts, ignore: Collection[str]) -> _Classes:
     def below(each: Path) -> str:
         return "" if each == root else each.relative_to(root).as_posix()
 
     found: _Classes = {}
-    for each in listing.subfolders(folder):
+    for each in listing.subfolders(folder, ignore):
         everything = listing.walk(root, below(each))
         files = [name for name in everything if accepts(root, name)]
         # An empty folder keeps its index; one that holds only other files, such as annotations, is no class.

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -52,9 +53,15 @@ def existing_folder(root: PathLike) -> Path:
     return path
 
 
-def subfolders(folder: Path) -> list[Path]:
+def as_names(given: Any) -> list[str]:
+    """One or several. YAML makes a number of a folder named 2024."""
+    return [str(name) for name in ([given] if isinstance(given, str | int) else given or ())]
+
+
+def subfolders(folder: Path, ignore: Collection[str] = ()) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(entry.path) for entry in entries if not is_junk_file(entry.name) and entry.is_dir())
+        wanted = (entry for entry in entries if not is_junk_file(entry.name) and entry.name not in ignore)
+        return sorted(Path(entry.path) for entry in wanted if entry.is_dir())
 
 
 def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
@@ -91,9 +98,9 @@ def is_picture(root: Path, name: str) -> bool:
         return _SIGNATURES.match(file.read(16)) is not None
 
 
-def split_folders(root: Path, looks_split: Callable[[Path], bool]) -> dict[str, Path]:
+def split_folders(root: Path, looks_split: Callable[[Path], bool], ignore: Collection[str]) -> dict[str, Path]:
     """The folders named after splits, unless they are classes, as "train" is among vehicles."""
-    folders = subfolders(root)
+    folders = subfolders(root, ignore)
     named = [(split, folder) for folder in folders if (split := split_named(folder.name))]
     if all(split != "train" for split, _ in named):
         named = list(dict.fromkeys(named + _named_alike(folders, looks_split)))
@@ -130,7 +137,13 @@ def ids(names: Iterable[str]) -> Values:
     return unique_ids(pa.array([nfc(name) for name in names], pa.large_string()))
 
 
-def mention_the_rest(root: Path, splits: Collection[Path]) -> None:
-    others = [each.name for each in subfolders(root) if each not in splits]
-    if others := others + list(filter(is_image_name, walk(root, deep=False))):
-        log.warning("%s has split folders; beside them, %s is in no split and is not used.", root, summarize(others))
+def check_the_rest(root: Path, splits: Collection[Path], ignore: Collection[str]) -> None:
+    """A folder of images beside the split folders would be lost."""
+    others = [each for each in subfolders(root, ignore) if each not in splits]
+    if lost := [each.name for each in others if any(map(is_image_name, walk(each)))]:
+        raise DataError(
+            f"{root} has split folders, and beside them images in {summarize(lost)}, which is no split. "
+            f"Move them into a split, or leave them out with ignore={[*ignore, *lost]}."
+        )
+    if loose := list(filter(is_image_name, walk(root, deep=False))):
+        log.info("%s has split folders; beside them, %s is in no split and is not used.", root, summarize(loose))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,15 +28,15 @@ _PARTNER_ENDING = re.compile(r"[._-](mask|seg|gt|segmentation)$", re.IGNORECASE)
 
 
 def read_pairs(
-    root: Path, folders: Mapping[str, str | None] | None, encoding: str, skipped: Skipped
+    root: Path, folders: Mapping[str, str | None] | None, encoding: str, skipped: Skipped, ignore: Collection[str]
 ) -> dict[str, Table]:
     tables = {}
-    for split, (parent, layout) in _layouts(root, folders).items():
-        missing = [name for field, name in (folders or {}).items() if name and field not in layout]
-        if IMAGE not in layout or (missing and split in ("train", "val")):
+    for split, (parent, folder_of) in _folders_by_split(root, folders, ignore).items():
+        missing = [name for field, name in (folders or {}).items() if name and field not in folder_of]
+        if IMAGE not in folder_of or (missing and split in ("train", "val")):
             present = [each.name for each in listing.subfolders(parent)]
             raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
-        tables[split] = _match(root, layout, encoding, skipped, beside=TEXT not in (folders or {}))
+        tables[split] = _match(root, folder_of, encoding, skipped, beside=TEXT not in (folders or {}))
     if all(len(table.columns) == 2 for table in tables.values()):
         raise DataError(
             f"The images in {root} have no partners. Add masks/, conditioning_images/ or prompts/ beside images/, or "
@@ -47,23 +47,25 @@ def read_pairs(
     return tables
 
 
-def _layouts(root: Path, folders: Mapping[str, str | None] | None) -> dict[str, tuple[Path, dict[str, Path]]]:
+def _folders_by_split(
+    root: Path, folders: Mapping[str, str | None] | None, ignore: Collection[str]
+) -> dict[str, tuple[Path, dict[str, Path]]]:
     """Each split's folder for each field. Splits may be above those, as in `train/images`, or within them."""
     found = _find_folders(root, folders)
     if found.keys() <= {IMAGE} and IMAGE not in (folders or {}) and _captions_are_in_root(root, found.get(IMAGE)):
         found = {IMAGE: root}
-    elif IMAGE not in found and (outer := listing.split_folders(root, lambda folder: True)):
-        listing.mention_the_rest(root, outer.values())
+    elif IMAGE not in found and (outer := listing.split_folders(root, lambda folder: True, ignore)):
+        listing.check_the_rest(root, outer.values(), ignore)
         return {split: (each, _find_folders(each, folders) or {IMAGE: each}) for split, each in outer.items()}
     found = found or {IMAGE: root}
-    inner = {field: listing.split_folders(folder, lambda each: True) for field, folder in found.items()}
+    inner = {field: listing.split_folders(folder, lambda each: True, ignore) for field, folder in found.items()}
     if not inner.get(IMAGE):
         return {"train": (root, found)}
     if loose := list(filter(is_image_name, listing.walk(found[IMAGE], deep=False))):
         raise DataError(
             f"{found[IMAGE]} has split folders, but also images in no split: {summarize(loose)}. Move them."
         )
-    listing.mention_the_rest(found[IMAGE], inner[IMAGE].values())
+    listing.check_the_rest(found[IMAGE], inner[IMAGE].values(), ignore)
     return {
         split: (root, {field: each[split] for field, each in inner.items() if split in each}) for split in inner[IMAGE]
     }
@@ -100,13 +102,13 @@ def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[
     return found
 
 
-def _match(root: Path, layout: dict[str, Path], encoding: str, skipped: Skipped, beside: bool) -> Table:
-    by_stem = {field: _by_stem(root, folder, field) for field, folder in layout.items()}
+def _match(root: Path, folder_of: dict[str, Path], encoding: str, skipped: Skipped, beside: bool) -> Table:
+    by_stem = {field: _by_stem(root, folder, field) for field, folder in folder_of.items()}
     images = by_stem[IMAGE]
     if (
         beside
-        and TEXT not in layout
-        and (captions := _by_stem(root, layout[IMAGE], TEXT, _TEXT_SUFFIXES[:2])).keys() & images
+        and TEXT not in folder_of
+        and (captions := _by_stem(root, folder_of[IMAGE], TEXT, _TEXT_SUFFIXES[:2])).keys() & images
     ):
         by_stem[TEXT] = {stem: name for stem, name in captions.items() if stem in images}
     complete = dict.fromkeys(images)
@@ -115,10 +117,12 @@ def _match(root: Path, layout: dict[str, Path], encoding: str, skipped: Skipped,
             stem if stem in images else _PARTNER_ENDING.sub("", stem): name for stem, name in names.items()
         }
         for stem in sorted(images.keys() - names.keys()):
-            skipped.reject(images[stem], f"{root / images[stem]} has no {field} in {layout.get(field, layout[IMAGE])}")
+            skipped.reject(
+                images[stem], f"{root / images[stem]} has no {field} in {folder_of.get(field, folder_of[IMAGE])}"
+            )
             complete.pop(stem, None)
         for stem in sorted(names.keys() - images.keys()):
-            skipped.reject(names[stem], f"{root / names[stem]} has no image in {layout[IMAGE]}")
+            skipped.reject(names[stem], f"{root / names[stem]} has no image in {folder_of[IMAGE]}")
 
     texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in IMAGE_FIELDS}
     for field, found in texts.items():

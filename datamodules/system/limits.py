@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores(ranks_here: int = 1) -> int:
@@ -39,7 +39,7 @@ def available_memory() -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's control group and those above it, in cgroups v1 or v2."""
-    for line in _words(Path("/proc/self/cgroup")):
+    for line in _words(_MEMBERSHIP):
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
         if not controllers or controller in controllers.split(","):

@@ -65,7 +65,7 @@ def file_stamp(path: str, status: os.stat_result | None = None) -> bytes:
 def changed_since_setup(title: str) -> StorageError:
     return StorageError(
         f"{title} was changed or replaced after it was indexed, so its samples are no longer where they were. "
-        "Restore it, or make the module anew."
+        "Restore it, or make the module anew; if that does not help, run `datamodules cache --clear`."
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from omegaconf import ListConfig
 from torchvision.transforms import v2
 
+from datamodules.system.settings import settings_of
 from datamodules.transforms import evaluation, lowering
 from datamodules.transforms.evaluation import Framing
 from datamodules.transforms.lowering import Lowered, NotFusableError, State
@@ -247,6 +248,18 @@ def leaves(transform: Any) -> Iterator[Any]:
             yield from leaves(list(step.transforms))
         else:
             yield step
+
+
+def compiled_settings(transform: Any) -> list[object]:
+    """All of a transform that a program copies. The user's own steps run as they are, so only their place counts."""
+    return [id(step) if op_of(step) is _UNKNOWN else _settings(step) for step in flatten(transform)]
+
+
+def _settings(step: Any) -> object:
+    if op_of(step).effect in CONTAINERS:
+        return getattr(step, "p", None), compiled_settings(list(step.transforms))
+    arguments = inspect.signature(type(step)).parameters
+    return settings_of({name: value for name, value in vars(step).items() if name in arguments}, 2)
 
 
 def may_move(transform: Any) -> bool:

@@ -257,3 +257,12 @@ def test_two_torchrun_nodes_with_caches_of_their_own(tmp_path):
     (run,) = Path("outputs").glob("*/*")
     assert torch.load(run / "checkpoints/last.ckpt")["global_step"] == 3
     assert all(list(Path(f"node{n}").glob("*.pixels")) and list(Path(f"node{n}").glob("indexes/*-*")) for n in range(2))
+
+
+def test_named_sets_are_scored_apart(tmp_path):
+    write(tmp_path, {f"{n}.jpg": jpeg(n) for n in range(6)})
+    write(tmp_path, {f"{name}.csv": f"{2 * n}.jpg,a\n{2 * n + 1}.jpg,b\n" for n, name in enumerate("xyz")})
+    train("data=manifest", "data.train=x.csv", "data.val={clean:y.csv,shifted:z.csv}", "data.test={far:z.csv}")
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["val/loss"] == metrics["val/clean/loss"] != metrics["val/shifted/loss"]
+    assert metrics["test/far/loss"] == pytest.approx(metrics["val/shifted/loss"])

@@ -1,4 +1,6 @@
+import errno
 import logging
+import resource
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torchvision.transforms import v2
 
 from datamodules import DataError
 from tests.data import TO_FLOAT, class_folders, folder, ids, jpeg, pixels, write
-from tests.training import fit
+from tests.training import fit, on_ranks
 
 
 def refuses_wide(image):
@@ -101,3 +103,46 @@ def test_a_hundred_failures_in_a_row_stop_the_job(tmp_path, split):
     module = folder(write(tmp_path, {f"a/{n}.jpg": b"bad" for n in range(120)}), on_error="skip")
     with pytest.raises(DataError, match="100 samples in a row"):
         ids(module.dataloader(split))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        OSError(errno.EIO, "Input/output error"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fault_of_the_machine_is_not_skipped(tmp_path, error, workers):
+    def fails(image):
+        raise ValueError("as a library would wrap it") from error
+
+    module = folder(class_folders(tmp_path, 4), on_error="skip", num_workers=workers, train_transform=fails)
+    with pytest.raises(DataError, match="not the sample's"):
+        ids(module.train_dataloader())
+    assert not module.skipped
+
+
+def _without_descriptors(root):
+    module = folder(root, on_error="skip", num_workers=0, cache=False)
+    ids(loader := module.predict_dataloader())
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        return ids(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_running_out_of_descriptors_is_not_skipped(tmp_path):
+    (error,) = on_ranks(1, _without_descriptors, class_folders(tmp_path, 4))
+    assert "Too many open files. The fault is the machine's" in str(error)
+
+
+@pytest.mark.parametrize("ranks", [{}, {"rank": 0, "world_size": 2}])
+def test_an_evaluation_in_which_every_sample_fails(tmp_path, ranks):
+    write(tmp_path, {f"a/{n}.jpg": b"nothing" for n in range(6)})
+    with pytest.raises(DataError, match="Every sample of predict has failed"):
+        ids(folder(tmp_path, on_error="skip", **ranks).predict_dataloader())

@@ -93,3 +93,13 @@ def test_options_that_a_mixture_would_lose_are_refused(parts, option):
 def test_bad_weights(parts):
     with pytest.raises(OptionError, match="a number for each module"):
         MixedDataModule(parts, [1])
+
+
+def test_a_modules_own_option_stands_even_if_it_is_the_default(parts):
+    def val(*modules, **options):
+        return MixedDataModule(list(modules), **options).tables["val"].take("id")
+
+    explicit = ImageFolderDataModule(parts[0].root, split_seed=0)
+    assert val(explicit, parts[1], split_seed=7)[:3] == val(*parts)[:3] != val(*parts, split_seed=7)[:3]
+    with pytest.raises(OptionError, match="split_seed has no effect"):
+        val(explicit, split_seed=7)

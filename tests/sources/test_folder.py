@@ -174,3 +174,23 @@ def test_target_transform_gets_the_index(tmp_path):
 def test_renaming_gives_a_dict(tmp_path):
     module = ImageFolderDataModule(class_folders(tmp_path), rename={"image": "pixel_values"})
     assert list(module.first_batch()) == ["id", "pixel_values", "label"]
+
+
+def test_images_beside_the_splits_are_not_lost_in_silence(tmp_path):
+    module = files(tmp_path, "train/a/1.jpg", "val/a/2.jpg", "more/a/3.jpg", "notes/read.txt", "cover.jpg")
+    with pytest.raises(DataError, match=r"ignore=\['more'\]"):
+        module.setup()
+    assert labelled(module.with_options(ignore="more")) == {"train/a/1.jpg": 0}
+
+
+@pytest.mark.parametrize(
+    ("names", "label_type", "classes", "labels"),
+    [
+        (["7", "31.5"], "regression", None, [31.5, 7]),
+        (["sea lion", "tern"], "multilabel", ["sea lion", "tern"], [[1, 0], [0, 1]]),
+        (["cat", "cat,dog"], "multilabel", ["cat", "dog"], [[1, 0], [1, 1]]),
+    ],
+)
+def test_label_type_says_what_the_folders_names_are(tmp_path, names, label_type, classes, labels):
+    module = files(tmp_path, *(f"{name}/1.jpg" for name in names)).with_options(label_type=label_type)
+    assert (module.classes, column(module, "label")) == (classes, labels)

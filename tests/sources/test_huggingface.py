@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules import DataError, HuggingFaceDataModule, OptionError
-from tests.data import PLAIN, class_folders, column, hwc, ids, photo, png, rows, tar, write
+from tests.data import PLAIN, class_folders, column, hwc, ids, jpeg, photo, png, rows, tar, write
 from tests.training import SaveAfter, fit
 
 NAMES = ["zebra", "ant"]
@@ -206,3 +206,19 @@ def test_images_kept_as_arrays_get_the_recipe(datasets):
     features = datasets.Features({"image": datasets.Array3D((30, 40, 3), "uint8")})
     stored = datasets.Dataset.from_dict({"image": [np.asarray(photo(0))]}, features)
     assert HuggingFaceDataModule(stored, image_size=8).first_batch()["image"].shape == (1, 3, 8, 8)
+
+
+def test_a_split_that_would_go_unused():
+    import datasets
+
+    one = datasets.Dataset.from_dict({"image": [photo(0)]})
+    module = HuggingFaceDataModule(datasets.DatasetDict(train=one, extra=one))
+    with pytest.raises(OptionError, match=r"""extra' would go unused.*splits=\{"train": "train"\}"""):
+        module.setup()
+    assert len(module.with_options(splits={"train": "train"}).train_dataset) == 1
+
+
+def test_captions_that_the_library_has_made_numbers_of(tmp_path):
+    write(tmp_path / "data", {"0.jpg": jpeg(0), "metadata.csv": "file_name,text\n0.jpg,007\n"})
+    with pytest.raises(DataError, match="ManifestDataModule"):
+        HuggingFaceDataModule("imagefolder", load_options={"data_dir": str(tmp_path / "data")}).setup()

@@ -83,11 +83,13 @@ def test_no_usual_recipe_flips_a_captioned_image(tmp_path):
     assert all(image[..., 0].mean() < image[..., -1].mean() for image in images)
 
 
-def test_a_stray_folder_neither_hides_samples_nor_merges_splits(tmp_path, caplog):
+def test_a_stray_folder_neither_hides_samples_nor_merges_splits(tmp_path):
     assert column(read(tmp_path / "a", "1.jpg 1.txt img/2.jpg img/2.txt"), "id") == ["1.jpg", "img/2.jpg"]
     names = " ".join(f"images/{split}/1.jpg masks/{split}/1.png" for split in ("train", "val", "holdout"))
-    assert column(read(tmp_path / "b", names), "id") == ["images/train/1.jpg"]
-    assert "'holdout' is in no split" in caplog.text
+    module = read(tmp_path / "b", names)
+    with pytest.raises(DataError, match=r"ignore=\['holdout'\]"):
+        module.setup()
+    assert column(module.with_options(ignore=["holdout"]), "id") == ["images/train/1.jpg"]
 
 
 def test_a_folder_named_images_among_other_captioned_folders(tmp_path):

@@ -1,5 +1,6 @@
 import logging
 import traceback
+import weakref
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +8,7 @@ import pytest
 from torchvision.transforms import v2
 
 from datamodules import DataError, ManifestDataModule, ResumeError, WebDatasetDataModule
+from datamodules.loading import read_ahead
 from datamodules.system import storage
 from datamodules.table import remote
 from tests.data import PLAIN, TO_FLOAT, ids, jpeg, pixels, tar
@@ -149,3 +151,20 @@ def test_a_server_without_tags_cannot_pass_one_shard_off_as_another(tmp_path):
 
 def test_a_password_with_a_slash_is_hidden_too():
     assert storage.without_secrets("http://me:pa/ss@host:80/a@2x.tar") == "http://host:80/a@2x.tar"
+
+
+def test_a_block_is_freed_after_its_last_use(server, monkeypatch):
+    class Block(list):
+        pass
+
+    blocks, fetch = [], remote.RemoteSpans.fetch
+
+    def watched(column, number):
+        blocks.append(weakref.ref(block := Block(fetch(column, number))))
+        return block
+
+    monkeypatch.setattr(remote.RemoteSpans, "fetch", watched)
+    monkeypatch.setattr(read_ahead, "AHEAD_BYTES", 80_000)
+    loader = module("tar", server.url, shuffle=False, num_workers=0).train_dataloader()
+    held = [sum(each() is not None for each in blocks) for _ in loader]
+    assert max(held) <= 6 < len(blocks) / 2

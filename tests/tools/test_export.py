@@ -17,6 +17,7 @@ from datamodules import (
 from datamodules.tools import export_split, pack
 from tests.data import PLAIN, class_folders, column, folder, jpeg, png, rows, tar, write
 from tests.modules.cases import CASES, module
+from tests.servers import http_server
 
 STORED = [name for name in CASES if name not in ("dataset", "vision_language")]
 
@@ -131,3 +132,15 @@ def test_a_torch_datasets_labels_follow_the_modules_classes(tmp_path):
     ants = folder(write(tmp_path / "ants", {"ant/0.png": png(1)}))
     export_split(MixedDataModule([MixedDataModule([pets]), ants]), "out")
     assert sorted(path.name for path in (tmp_path / "out/train").iterdir()) == ["ant", "cat"]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_the_captions_of_a_packed_image_stay_in_one_split(tmp_path, remote):
+    write(tmp_path / "data", {f"{n}.jpg": jpeg(n, (120, 90)) for n in range(10)})
+    records = [{"image": f"{n}.jpg", "text": [f"{n} {word}" for word in "abc"]} for n in range(10)]
+    write(tmp_path / "data", {"all.json": json.dumps(records)})
+    pack(ManifestDataModule(tmp_path / "data/all.json"), tmp_path / "packed")
+    with http_server(tmp_path) as server:
+        module = WebDatasetDataModule(f"{server.url if remote else tmp_path}/packed/train-000000.tar", val_split=0.3)
+        train, val = ({text[0] for text in module.tables[split].take("text")} for split in ("train", "val"))
+    assert (len(train), len(val), train & val) == (7, 3, set())

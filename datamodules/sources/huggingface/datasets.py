@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from datamodules.errors import DataError, summarize
@@ -22,8 +23,8 @@ from datamodules.system.optional import require
 from datamodules.system.seeding import random_states_kept
 from datamodules.system.storage import file_stamp
 from datamodules.table import Column, ImageColumn, Items, Table
-from datamodules.table.columns import is_text
-from datamodules.table.fields import ID, IMAGE, ITEM, LABEL
+from datamodules.table.columns import Arrow, is_text
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, TEXT
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import SPLITS
 
@@ -103,6 +104,11 @@ def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Pa
         arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
     )
     classes = class_names(dataset.features, sources)
+    if TEXT in sources and dataset.info.builder_name in ("imagefolder", "csv") and _is_number(arrays[sources[TEXT]]):
+        raise DataError(
+            f"{where} has numbers for its {sources[TEXT]!r}: the library reads a caption such as 007 as 7. "
+            "Give the CSV file to ManifestDataModule, which reads it as written."
+        )
 
     # A dataset with a transform, or with arrays for images, must make its rows itself.
     stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
@@ -125,6 +131,10 @@ def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Pa
         arrow.sample_table(made, names, classes), originals=images if isinstance(images, ImageColumn) else None
     )
     return arrow.complete_rows(table, split, skipped)
+
+
+def _is_number(array: Arrow) -> bool:
+    return bool(pa.types.is_integer(array.type) or pa.types.is_floating(array.type))
 
 
 def _known(columns: ColumnMap | None, names: Collection[str], split: str, dataset: Any) -> ColumnMap | None:

@@ -224,7 +224,7 @@ def test_crops_are_uniform_and_flips_independent_of_them():
 @pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this is that run")
 def test_the_kernel_stays_in_bounds(tmp_path):
     """These property tests once more, with Numba's checks on and so a compile cache of their own."""
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("fidelity", "decode", "jpeg")]
+    files = [__file__, Path(__file__).parents[1] / "decode"]
     command = [
         sys.executable,
         "-m",
