@@ -22,10 +22,10 @@ RUN_FOLDER = "DATAMODULES_RUN_FOLDER"  # tells the ranks that Lightning launches
 CONFIGS = Path(__file__).parents[1] / "configs"
 
 
-def _run_folder(usual: str) -> str:
+def _run_folder(default: str) -> str:
     """Only the first rank makes a folder, since each would put its own start time in the name."""
     rank = next((os.environ[name] for name in ("RANK", "SLURM_PROCID", "NODE_RANK") if name in os.environ), "0")
-    return os.environ.get(RUN_FOLDER) or (usual if rank == "0" else ".")
+    return os.environ.get(RUN_FOLDER) or (default if rank == "0" else ".")
 
 
 OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True)

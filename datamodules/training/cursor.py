@@ -89,12 +89,15 @@ class Cursor:
             mark = (mark or trail.latest)._replace(done=False, exact=False)
         return mark._replace(done=True) if self.loop.epoch_is_spent else mark
 
-    def begin_pass(self) -> tuple[Trail, int, Mark]:
-        """The trail to note marks in, the step that the pass follows, and where in the data it starts."""
+    def begin_pass(self, may_cycle: bool) -> tuple[Trail, int, Mark]:
+        """The trail to note marks in, the step that the pass follows, and where in the data it starts.
+
+        A whole pass before the first step was a look at the data, unless a wrapper `may_cycle`.
+        """
         if self.loop is None:
             self.restart(self._trail.latest.next_epoch if self._trail.steps else self._trail.start)
         trail = self._trail
-        if trail.steps and trail.latest.done and self._finished_steps:
+        if trail.steps and trail.latest.done and (self._finished_steps or may_cycle):
             trail.lap = trail.steps, trail.latest.next_epoch
         trail.lap = trail.lap or (0, trail.start.upcoming)
         return trail, *trail.lap

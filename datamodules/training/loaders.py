@@ -117,7 +117,8 @@ class TrainLoader(SplitLoader, Resumable):
             for _, batch in self._batches(key, 0):
                 yield batch
             return
-        trail, step, start = cursor.begin_pass()
+        may_cycle = bool(loop and loop.loaders and not self._is_in(loop) and loop.length != self._plan.count(key))
+        trail, step, start = cursor.begin_pass(may_cycle)
         key, start = self._checked_key(loop, start)
         if start.position and self._steps_after(loop, key, start.position) == 0:
             key, start = self._checked_key(loop, start.next_epoch)

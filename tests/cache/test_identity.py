@@ -212,7 +212,7 @@ def test_a_sweep_does_not_pile_caches_up(tmp_path, no_collector):
     class_folders(tmp_path, 4, size=(400, 300))
     caches = []
     for _ in range(3):
-        module = folder(tmp_path)
+        module = folder(tmp_path, train_transform=[v2.RandomCrop(8), *TO_FLOAT])
         fit(module, max_epochs=1)
         caches.append(weakref.ref(module.train_dataloader().start().samples.cache))
     assert [each() is None for each in caches] == [True, True, False]

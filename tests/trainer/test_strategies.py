@@ -106,7 +106,7 @@ def test_by_hand_a_thread_that_reads_ahead_spoils_the_place(root):
 
 
 def test_fabric_loads_into_the_module_itself(root):
-    fabric, module, resumed = lightning.Fabric("cpu"), *(folder(root, collate_fn=Pad()) for _ in range(2))
+    fabric, module, resumed = lightning.Fabric(accelerator="cpu"), *(folder(root, collate_fn=Pad()) for _ in range(2))
     batches = iter(module.train_dataloader())
     next(batches)
     fabric.save("fabric.ckpt", {"data": module})

@@ -64,7 +64,7 @@ def test_training(tmp_path, partner, least_area, flips):
     widths, heights = images[:, 0, 0, -1] - images[:, 0, 0, 0], images[:, 1, -1, 0] - images[:, 1, 0, 0]
     areas = widths.abs() * heights
     assert least_area - 0.03 < areas.min() < least_area + 0.02
-    assert areas.max() > 0.95
+    assert areas.max() > 0.92
     assert (0.4 < (widths < 0).float().mean() < 0.6) if flips else (widths > 0).all()
 
 

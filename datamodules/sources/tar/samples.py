@@ -84,19 +84,19 @@ def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: ColumnMap) -
     fields = {}
     for suffix in suffixes:
         word = suffix.partition(".")[0]
-        usual = conventional(word) or (IMAGE if is_image_name(f".{word}") else None)
-        usual = MASK if usual == LABEL and is_image_name(suffix) else usual
-        if usual in (LABEL, TEXT):
+        named = conventional(word) or (IMAGE if is_image_name(f".{word}") else None)
+        named = MASK if named == LABEL and is_image_name(suffix) else named
+        if named in (LABEL, TEXT):
             rivals = (
                 each
-                for name in names_of(usual)
+                for name in names_of(named)
                 for each in sorted(suffixes)
                 if normalize_name(each.partition(".")[0]) == name
             )
-            usual = usual if next(rivals) == suffix else None
-        free = usual in (*IMAGE_FIELDS, LABEL, TEXT) and usual not in columns
+            named = named if next(rivals) == suffix else None
+        free = named in (*IMAGE_FIELDS, LABEL, TEXT) and named not in columns
         other = f"source_{suffix}" if conventional(suffix) else suffix
-        fields[suffix] = mapped.get(suffix) or mapped.get(word) or (usual if usual and free else other)
+        fields[suffix] = mapped.get(suffix) or mapped.get(word) or (named if named and free else other)
     return fields
 
 
