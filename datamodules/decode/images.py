@@ -14,6 +14,8 @@ from datamodules.kernel.picture import Box, Picture, Pixels, Size, as_image
 
 MAX_JPEG_PIXELS = 300_000_000  # other formats have Pillow's limit, 179 million unless the user raised it
 
+_WORTH_CROPPING = 4 << 10  # bytes; a smaller file is decoded whole in less time than finding its crop takes
+
 # Given an image's size, how much smaller it may be decoded; given that too, which part of it is needed.
 Reduction = Callable[[Size], int]
 Needed = Callable[[Size, int], Box]
@@ -44,7 +46,7 @@ def _decode_jpeg(jpeg: Jpeg, reduction: Reduction | None, needed: Needed | None)
     # A partial last block would end up first in a turned image, and shift it.
     while turn != 1 and (jpeg.height % factor or jpeg.width % factor):
         factor //= 2
-    box = needed(size, factor) if needed else None
+    box = needed(size, factor) if needed and len(jpeg.data) > _WORTH_CROPPING else None
     reduced = size[0] // factor, size[1] // factor
     pixels, top, left = jpeg.decode(factor, box and stored_box(box, reduced, turn))
     part = upright_box((top, left, top + pixels.shape[0], left + pixels.shape[1]), reduced, turn)

@@ -84,20 +84,29 @@ def draw(steps: StepTable, sizes: Indices, seeds: Hashes) -> Windows:
     return windows
 
 
+@jit()
+def draw_one(steps: StepTable, height: int, width: int, seed: np.uint64) -> Windows:
+    """Making these two arrays in Python would take longer than the draw."""
+    sizes, seeds = np.empty((1, 2), np.int64), np.empty(1, np.uint64)
+    sizes[0, 0], sizes[0, 1], seeds[0] = height, width, seed
+    return draw(steps, sizes, seeds)
+
+
 @jit(nogil=True)
 def plan(windows: Windows, height: int, width: int) -> tuple[Axis, Axis]:
     """The rows and the columns of one image after its windows. One may resize, and none before it may pad."""
     source_rows, source_columns = _count(height), _count(width)
     rows, columns = source_rows, source_columns
     resized_height, resized_width = height, width
-    for window in windows:
-        if window[RESIZES]:
-            resized_height, resized_width = window[HEIGHT], window[WIDTH]
+    for step in range(len(windows)):
+        height, width, padding = windows[step, HEIGHT], windows[step, WIDTH], windows[step, PADDING]
+        if windows[step, RESIZES]:
+            resized_height, resized_width = height, width
             source_rows, source_columns = rows, columns
             rows, columns = _count(resized_height), _count(resized_width)
         else:
-            rows = _window(rows, window[TOP], window[HEIGHT], window[DOWN], window[PADDING])
-            columns = _window(columns, window[LEFT], window[WIDTH], window[ACROSS], window[PADDING])
+            rows = _window(rows, windows[step, TOP], height, windows[step, DOWN], padding)
+            columns = _window(columns, windows[step, LEFT], width, windows[step, ACROSS], padding)
     return Axis(source_rows, resized_height, rows), Axis(source_columns, resized_width, columns)
 
 

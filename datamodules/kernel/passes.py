@@ -15,7 +15,7 @@ import torch
 from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
-from datamodules.kernel.geometry import HEIGHT, STEP_WIDTH, WIDTH, Indices, Move, StepTable, Windows, draw
+from datamodules.kernel.geometry import HEIGHT, STEP_WIDTH, WIDTH, Indices, Move, StepTable, Windows, draw_one
 from datamodules.kernel.picture import PLACE_VALUES, Box, Picture, Size
 
 Colour = tuple[float, float, float]
@@ -193,6 +193,6 @@ def fixed_size(steps: Sequence[Step]) -> Size | None:
             size = int(step.arguments[0]), int(step.arguments[1])
             if all(later.move in _FLIPS for later in steps[index + 1 :]):
                 return size
-            last = draw(step_table(steps[index + 1 :]), np.array([size], np.int64), np.zeros(1, np.uint64))[0, -1]
+            last = draw_one(step_table(steps[index + 1 :]), *size, np.uint64(0))[0, -1]
             return int(last[HEIGHT]), int(last[WIDTH])
     return None

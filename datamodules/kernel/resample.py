@@ -52,6 +52,7 @@ def render(
     depth = out.shape[3] if interleaved else out.shape[1]
     stride = -(-width // PIXELS) * PIXELS
     planes = np.zeros(3 * stride, np.float32)
+    padded = np.empty(width, np.int64)  # the columns that are padding
     flat = out.reshape(-1)
     mixed = colours[MIX, 0] != 0
     for index in range(len(layouts)):
@@ -72,12 +73,15 @@ def render(
             raise ValueError("the picture lies outside its memory")
 
         span = (right - left) * channels
-        line = np.zeros(span + LANES, np.float32)
         # One pixel for each needs no blending, and most of a row is usually one run, forwards or backwards.
         copies = row_weights.shape[1] == 1 and column_weights.shape[1] == 1
+        line = planes if copies else np.zeros(span + LANES, np.float32)
         run = _middle_run(lefts) if copies and channels == 3 else (0, 0, 1)
         starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
-        padded = np.nonzero(columns.picks == FILL)[0]
+        pads = 0
+        for x in range(width):
+            padded[pads] = x
+            pads += columns.picks[x] == FILL
         for y in range(height):
             if rows.picks[y] == FILL:
                 for x in range(width):
@@ -89,8 +93,8 @@ def render(
                 else:
                     _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
                     _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
-                for column in padded:
-                    _pad(planes, stride, int(column), colours)
+                for pad in range(pads):
+                    _pad(planes, stride, padded[pad], colours)
             if mixed and channels == 3:
                 _mix(planes, stride, colours)
             apart = stride if channels == 3 and not mixed else 0

@@ -16,14 +16,10 @@ import xxhash
 from PIL import Image
 
 from datamodules.errors import DataError
-from datamodules.system.hashing import Hashes, has_repeats, hash_strings, keyed
-from datamodules.system.progress import track
+from datamodules.system.hashing import Hashes, hash_strings, keyed
 from datamodules.system.storage import (
-    File,
-    LocalFile,
     NotFoundError,
     RemoteFile,
-    changed_since_setup,
     common_folder,
     file_stamp,
     is_url,
@@ -98,7 +94,11 @@ class Files(ImageColumn):
 
     def path(self, row: int) -> str:
         path = os.fsdecode(self.paths[row].as_py() or "")
-        return path if is_url(path) else os.path.join(self.root, path)
+        return path if path.startswith("/") or is_url(path) else self._prefix + path
+
+    @cached_property
+    def _prefix(self) -> str:
+        return os.path.join(self.root, "")
 
     def read(self, row: int, limit: int | None = None) -> bytes:
         path = self.path(row)
@@ -118,75 +118,6 @@ class Files(ImageColumn):
     @cached_property
     def hashes(self) -> Hashes:
         return hash_strings(self.paths)
-
-
-@dataclass(eq=False)
-class Spans(ImageColumn):
-    """Images at offsets in larger files. A file that changes after the column is made is an error.
-
-    Args:
-        archives: The paths of the files to read.
-        titles: What the user knows each of them as.
-        archive_of: For each image, the number of its file.
-        offsets: Where each image starts.
-        sizes: How many bytes each has.
-        members: The name of each within its file.
-        checksums: Equal for copies of one image, which a split then keeps together. None takes no two for copies.
-
-    Example:
-        >>> Spans(["all.bin"], ["all.bin"], np.zeros(2, int), offsets, sizes, pa.array(["a", "b"]))
-    """
-
-    archives: Sequence[str | File]
-    titles: Sequence[str]
-    archive_of: Rows
-    offsets: Rows
-    sizes: Rows
-    members: Arrow
-    checksums: Hashes | None = None
-
-    def __post_init__(self) -> None:
-        self._files = [each if isinstance(each, File) else LocalFile(os.fspath(each)) for each in self.archives]
-        self._stamps = [file.stamp() for file in self._files]
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def read(self, row: int, limit: int | None = None) -> bytes:
-        file, start, size = self._files[self.archive_of[row]], int(self.offsets[row]), int(self.sizes[row])
-        size = min(size, limit or size)
-        if isinstance(file, RemoteFile):
-            return file.read(start, start + size)
-        try:
-            return read_span(file.title, start, size, file.check_unchanged)
-        except FileNotFoundError:
-            raise changed_since_setup(file.title) from None
-
-    def name(self, row: int) -> str:
-        return f"{self.titles[self.archive_of[row]]}, member {self.members[row].as_py()}"
-
-    def stamp(self, row: int) -> bytes:
-        if isinstance(file := self._files[self.archive_of[row]], LocalFile):
-            file.check_unchanged()
-        return b"%b@%d" % (self._stamps[self.archive_of[row]], self.offsets[row])
-
-    @cached_property
-    def hashes(self) -> Hashes:
-        hashes = hash_strings(self.members) ^ keyed(self.archive_of, 0)
-        if self.checksums is None or not has_repeats(self.checksums):
-            return hashes
-        _, first, group = np.unique(self._confirmed(self.checksums), return_index=True, return_inverse=True)
-        of_first_copy: Hashes = hashes[first][group]
-        return of_first_copy
-
-    def _confirmed(self, checksums: Hashes) -> Hashes:
-        """The checksums of local files may cover only the start of an image, so those that agree are read whole."""
-        if isinstance(self._files[0], RemoteFile):
-            return checksums
-        _, group, counts = np.unique(checksums, return_inverse=True, return_counts=True)
-        rows, confirmed = np.flatnonzero(counts[group] > 1).tolist(), checksums.copy()
-        confirmed[rows] = [xxhash.xxh3_64_intdigest(self.read(row)) for row in track(rows, "Comparing copies")]
-        return confirmed
 
 
 @dataclass(eq=False)

@@ -18,7 +18,8 @@ from datamodules.system.hashing import Hashes
 from datamodules.system.progress import track
 from datamodules.system.storage import RemoteFile, changed_since_setup
 from datamodules.table.columns import Rows
-from datamodules.table.images import Embedded, ImageColumn, Spans
+from datamodules.table.images import Embedded, ImageColumn
+from datamodules.table.spans import Spans
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 8 << 20, 256 << 10
 _LEAST_BLOCKS = 64  # in a small data set, so that ranks share few

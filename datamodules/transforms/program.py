@@ -28,7 +28,7 @@ from datamodules.transforms.registry import (
     name_of,
     op_of,
 )
-from datamodules.transforms.stages import NO_WINDOWS, Fused, Images, Kinds, Unfused, to_tensor
+from datamodules.transforms.stages import Fused, Images, Kinds, Unfused, to_tensor
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,9 @@ class Program:
     def warm_up(self) -> None:
         """Compile, or load from Numba's cache, every form of the kernel that the program calls."""
         dot = Picture.of(np.zeros((1, 1, 3), np.uint8))
-        Fused(Form.PIL, (), Output()).draw_one(dot.size, 0)
-        Pass()(dot, NO_WINDOWS)
+        empty = Fused(Form.PIL, (), Output())
+        empty.draw(np.array([dot.size]), np.zeros(1, np.uint64))
+        Pass()(dot, empty.draw_one(dot.size, 0))
         outputs = [self.head.partners[kind].output for kind in self.kinds.values() if kind is not Kind.IMAGE]
         for output in (*outputs, *(stage.output for stage in self._fused)):
             to_tensor(dot, Pass((), output))

@@ -143,7 +143,7 @@ class Fused:
         return geometry.draw(self._table, sizes, seeds)
 
     def draw_one(self, size: Size, seed: int) -> Windows:
-        return geometry.draw(self._table, np.array([size], np.int64), np.array([seed], np.uint64))
+        return geometry.draw_one(self._table, *size, np.uint64(seed))
 
     def apply(self, kind: Kind, picture: Picture, windows: Windows, passes: Sequence[Pass] | None = None) -> Any:
         """`passes` are those that are left, if the cache has done the others."""
@@ -169,10 +169,10 @@ class Fused:
         return step_table(self.steps)
 
 
-NO_WINDOWS = np.zeros((1, 0, geometry.WINDOW_WIDTH), np.int64)
+_NO_WINDOWS = np.zeros((1, 0, geometry.WINDOW_WIDTH), np.int64)
 
 
-def to_tensor(picture: Picture, last: Pass, windows: Windows = NO_WINDOWS) -> torch.Tensor:
+def to_tensor(picture: Picture, last: Pass, windows: Windows = _NO_WINDOWS) -> torch.Tensor:
     shape = 1, last.output.depth(picture.pixels.shape[2]), *last.size_after(picture.size, windows)
     out = torch.empty(shape, dtype=last.output.dtype)
     last.render_one(picture, windows, out.numpy())
