@@ -53,7 +53,7 @@ class BytesList:
 
 
 # These are not frozen, which Lightning Fabric refuses in what it saves.
-@dataclass(kw_only=True)
+@dataclass
 class Collate:
     """The default: stacks tensors and numbers; keeps strings, PIL images, metadata and ragged values as lists.
 
@@ -145,7 +145,7 @@ class Collate:
         return {key: BytesList(values) if has_bytes else values}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Concatenate(Collate):
     """Joins tensors along their first axis, for samples that hold several rows each.
 
@@ -161,7 +161,7 @@ class Concatenate(Collate):
         return {key: torch.cat(tensors) if joinable else self.stack(tensors)}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Pad(Collate):
     """Pads tensors at the end of each axis, and adds `<field>_mask`, which is True where there is data.
 
@@ -206,7 +206,7 @@ class Pad(Collate):
         return {key: padded} if key == MASK else {key: padded, f"{key}_mask": mask}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class CenterCrop(Collate):
     """Crops the images and masks of a batch to one size.
 
@@ -242,7 +242,7 @@ class CenterCrop(Collate):
         return [v2.functional.center_crop(each, size.tolist()) for each in images]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Mix(Collate):
     """Torchvision's MixUp or CutMix, one of them for each training batch. Labels become class probabilities.
 

@@ -151,7 +151,7 @@ def test_a_module_is_loaded_from_its_checkpoint(tmp_path):
             path, **({"train_transform": transform} if transform else {})
         )
         assert pixels(loaded.val_dataloader()) == pixels(data.val_dataloader())
-        assert ids(loaded.train_dataloader()) == whole.ids()[4:]
+        assert ids(loaded.train_dataloader()) == whole.ids()
 
 
 def test_hparams_hold_no_credentials():
@@ -169,3 +169,21 @@ def test_lightning_cli_explains_and_sets_the_options(tmp_path, capsys, monkeypat
     assert "Whether each class gives the same share to a split." in shown
     arguments = [f"--data.root={class_folders(tmp_path, 12)}", "--data.val_split=6", "--trainer.logger=false"]
     assert len(LightningCLI(Recorder, ImageFolderDataModule, args=arguments, run=False).datamodule.val_dataset) == 6
+
+
+def test_lightning_cli_passes_lists_and_named_sets(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["program"])
+    arguments = [
+        "--data.train=[a.tar, b.tar]",
+        "--data.val={clean: c.tar}",
+        "--data.test=d.tar",
+        "--trainer.logger=false",
+    ]
+    data = LightningCLI(Recorder, WebDatasetDataModule, args=arguments, run=False).datamodule
+    assert (data.train, data.val, data.test) == (["a.tar", "b.tar"], {"clean": "c.tar"}, "d.tar")
+
+
+def test_an_option_may_be_set_in_hparams(tmp_path):
+    data = folder(class_folders(tmp_path, 6))
+    data.hparams.batch_size = 1
+    assert len(data.train_dataloader()) == 6

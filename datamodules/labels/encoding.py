@@ -95,6 +95,8 @@ def _encode(
     guessing = not label_type and not classes
     if label_type == "regression" or (guessing and raw_labels.are_measurements(set().union(*names.values()), listed)):
         return {split: _floats(column) for split, column in columns.items()}, None
+    if guessing and listed:
+        raw_labels.check_not_coordinates(labels)
     index, classes = class_map(names, classes)
     return {
         split: _indices(column, index, len(classes) if listed else None) for split, column in columns.items()

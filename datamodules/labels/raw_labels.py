@@ -95,6 +95,19 @@ def are_measurements(names: set[str], listed: bool) -> bool:
     return bool(fractions)
 
 
+def check_not_coordinates(labels: Sequence[Label]) -> None:
+    """Lists of class indices vary in length, name no class twice, and use most of the numbers up to their greatest."""
+    lists = [names_in(label) for label in labels]
+    names = {name for each in lists for name in each}
+    if len(set(map(len, lists))) > 1 or len(lists[0]) < 2 or not all(map(WHOLE.fullmatch, names)):
+        return
+    if any(len(set(each)) < len(each) for each in lists) or 4 * len(names) < max(map(float, names)):
+        raise DataError(
+            f"The label [{', '.join(lists[0])}] could be several classes, or numbers such as a point or a box. "
+            'Set label_type="multilabel" or "regression".'
+        )
+
+
 def flag_count(labels: Sequence[Label]) -> int:
     """The number of classes if the lists are multi-hot already, else 0. Lists of indices would ascend."""
     lists = [[_FLAGS.get(name, "") for name in names_in(label)] for label in labels]

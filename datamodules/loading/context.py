@@ -146,6 +146,9 @@ class RunContext:
         for loader in list(self.loaders):
             loader.close()
 
+    def end_run(self) -> None:
+        self.close_loaders()
+
     def _own_ranks(self) -> Ranks:
         return Ranks(dist.get_rank(), dist.get_world_size(), True) if in_process_group() else Ranks()
 

@@ -22,14 +22,17 @@ from datamodules.table.samples import as_fields
 from datamodules.transforms.program import Program, left_behind
 from datamodules.transforms.registry import leaves
 
+_OVERSHOOT = 0.1  # that resampling may have caused
+
 
 @dataclass(frozen=True)
 class ItemReader:
-    """`default_geometry` is set where the crops and flips are our choice, and `collate_moves` where collation crops."""
+    """Reads a table's items, and transforms their images where that leaves nothing behind."""
 
     table: Table
-    default_geometry: bool = False
+    default_geometry: bool = False  # the crops and flips are our choice
     collate_moves: bool = False
+    default_scale: bool = False  # the normalisation is our choice, and takes floats to lie in [0, 1]
 
     @cached_property
     def column(self) -> Items:
@@ -41,7 +44,8 @@ class ItemReader:
         item = self.column.source[row]
         if self._class_indices is None or (name := field_named(item, LABEL)) is None:
             return item
-        return with_field(item, name, self._class_indices[as_fields(item)[name]])
+        label = as_fields(item)[name]
+        return item if label < 0 else with_field(item, name, self._class_indices[label])  # -1 stands for no label
 
     def transformed(self, item: Any, program: Program, seed: int) -> Any:
         """With the program applied to a dict's image, a tuple's first member, or else the item itself."""
@@ -55,7 +59,12 @@ class ItemReader:
         image = fields[name]
         others = {key: value for key, value in fields.items() if key != name and key not in self._values}
         if program.moves or self.collate_moves:
-            self._check_coordinates(others)
+            self._check_coordinates(others, program)
+        if self.default_scale and _is_scaled_otherwise(image):
+            raise OptionError(
+                f"{self.column.title} gives images with values outside 0 to 1, which the default recipe would "
+                "normalise once more. Give a train_transform, which may be an empty list."
+            )
         partners = [each for value in others.values() for each in _partners_in(value, image)] if program.moves else []
         if not partners:
             return with_field(item, name, program(image, seed))
@@ -76,13 +85,14 @@ class ItemReader:
         height, width = image.shape[:2] if isinstance(image, np.ndarray) else v2.functional.get_size(image)
         return height, width
 
-    def _check_coordinates(self, fields: Mapping[Any, Any]) -> None:
+    def _check_coordinates(self, fields: Mapping[Any, Any], program: Program) -> None:
         found = coordinates_in(fields)
         if self.default_geometry:
             found |= {
                 name: Kind.POINTS
                 for name, value in fields.items()
-                if conventional(str(name)) == LABEL and may_be_place(value)
+                if may_be_place(value)
+                and (conventional(str(name)) == LABEL or (str(name).isdigit() and len(value) in (2, 4)))
             }
         if self.collate_moves:
             typed = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
@@ -92,7 +102,7 @@ class ItemReader:
                 if any(isinstance(each, typed) for each in _partners_in(value, None))
             }
         if found:
-            raise left_behind(found)
+            raise left_behind(found, program.transforms)
 
     @cached_property
     def _values(self) -> set[str]:
@@ -122,6 +132,11 @@ def with_field(item: Any, name: Any, value: Any) -> Any:
     if not isinstance(item, tuple | list):
         return value
     return type(item)(*fields.values()) if hasattr(item, "_make") else type(item)(fields.values())
+
+
+def _is_scaled_otherwise(image: Any) -> bool:
+    is_floats = isinstance(image, torch.Tensor | np.ndarray) and "float" in str(image.dtype)
+    return is_floats and not -_OVERSHOOT <= float(image.min()) <= float(image.max()) <= 1 + _OVERSHOOT
 
 
 def _partners_in(value: Any, image: Any) -> list[Any]:

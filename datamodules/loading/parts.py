@@ -20,7 +20,7 @@ from datamodules.table.samples import Columns
 from datamodules.transforms.program import Program
 from datamodules.transforms.registry import compiled_settings
 
-_USER_STEPS = 2  # a key that parts these draws from the images'
+OWN_STEPS, MIXTURES_STEPS = 2, 3  # keys that part these draws from the images', and from each other
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class UserSteps:
     def names(self) -> list[str]:
         return ["target_transform", *self.sample_transforms] if self.target_transform else list(self.sample_transforms)
 
-    def __call__(self, sample: Any, seed: int) -> Any:
+    def __call__(self, sample: Any, seed: int, key: int) -> Any:
         if not self.names:
             return sample
-        reseed(int(keyed(seed, _USER_STEPS)[0]))
+        reseed(int(keyed(seed, key)[0]))
         if self.target_transform and isinstance(sample, Mapping) and LABEL in sample:
             sample = {**sample, LABEL: self.target_transform(sample[LABEL])}
         elif self.target_transform and isinstance(sample, tuple | list) and len(sample) > 1:

@@ -14,8 +14,8 @@ from datamodules.cache.pixels import PixelCache
 from datamodules.errors import DataError
 from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems
 from datamodules.loading.output import OutputFormat
-from datamodules.loading.parts import Part, UserSteps
-from datamodules.loading.text import retokenized, tokenize
+from datamodules.loading.parts import MIXTURES_STEPS, OWN_STEPS, Part, UserSteps
+from datamodules.loading.text import padded_alike, retokenized, tokenize
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Table
@@ -138,8 +138,11 @@ class Samples(Dataset[Any]):
 
     def with_tokens(self, columns: Columns) -> Columns:
         """For a whole batch at once, so that all are padded alike. A `sample_transform` has had them already."""
-        if self.tokenizer is None or self._has_sample_transform or TEXT not in columns.fields:
+        if self.tokenizer is None or TEXT not in columns.fields:
             return columns
+        if self._has_sample_transform:
+            padded = padded_alike(self.tokenizer, columns.fields)
+            return columns.with_fields(padded) if padded else columns
         return columns.with_fields(tokenize(self.tokenizer, columns.fields[TEXT]))
 
     def _image_batch(self, task: Task, piece: Piece) -> ImageBatch:
@@ -166,10 +169,10 @@ class Samples(Dataset[Any]):
             if slot in problems:
                 continue
             try:
-                sample = part.steps(samples[slot], seed)
+                sample = part.steps(samples[slot], seed, OWN_STEPS)
                 if own:
                     sample = {**as_fields(sample), ID: own[ID][slot], PART: int(own[PART][slot])}
-                samples[slot] = self.steps(sample, seed)
+                samples[slot] = self.steps(sample, seed, MIXTURES_STEPS)
             except Exception as error:
                 problems[slot] = piece.table.where(piece.indices[slot]), error
         if texts is not None:

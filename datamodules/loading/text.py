@@ -43,3 +43,14 @@ def retokenized(tokenizer: Any, samples: list[Any], texts: Sequence[str], tokens
             sample = {**sample, **{name: anew[name][slot] for name in kept}}
         result.append(sample)
     return result
+
+
+def padded_alike(tokenizer: Any, fields: Mapping[str, Any]) -> dict[str, Rows]:
+    """Tokens that were made for a part of the batch at a time. Nothing, if they have one length already."""
+    tokens = {name: fields[name] for name in tokenizer.model_input_names if name in fields}
+    ids = tokens.get("input_ids", ())
+    if any(each is None for each in ids) or len(set(map(len, ids))) < 2:
+        return {}
+    with tokenizer_lock:
+        padded = tokenizer.pad({name: [np.asarray(each).tolist() for each in rows] for name, rows in tokens.items()})
+    return {name: np.array(padded[name], np.int64) for name in tokens}

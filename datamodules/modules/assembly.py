@@ -168,7 +168,7 @@ def part(
     }
     collate_moves = isinstance(collate, Collate) and collate.moves
     if collate_moves and (coordinates := {name: kind for name, kind in kinds.items() if kind.is_coordinates}):
-        raise left_behind(coordinates)
+        raise left_behind(coordinates, None)
     # Where the user has chosen the geometry, it is taken to suit the labels.
     default_geometry = options.train_transform is None and (training or options.eval_transform is None)
     if default_geometry and LABEL in delivered and labels_may_be_places(table):
@@ -184,7 +184,8 @@ def part(
     if buckets:
         whole = not training and recipe is not None and recipe.whole
         programs = [compile(lead=Cover.whole(size) if whole else Cover(size)) for size in buckets]
-    reader = None if items is None else ItemReader(table, default_geometry, collate_moves)
+    default_scale = recipe is not None and options.train_transform is None and options.eval_transform is None
+    reader = None if items is None else ItemReader(table, default_geometry, collate_moves, default_scale)
     dropout = options.prompt_dropout if training else 0.0
     own = options.train_transform if training else options.eval_transform
     given = (

@@ -22,7 +22,7 @@ from datamodules.table.fields import LABEL
 from datamodules.table.split import Role, Split
 from datamodules.training.checkpoint import check_not_trained_on
 from datamodules.training.context import TrainerContext
-from datamodules.training.cursor import is_our_state
+from datamodules.training.cursor import Cursor, is_our_state
 from datamodules.training.loaders import SplitLoader, TrainLoader
 
 Loaders = SplitLoader | dict[str, SplitLoader]
@@ -164,17 +164,26 @@ class DataModule(Reading):
         Example:
             >>> data = ImageFolderDataModule.load_from_checkpoint("last.ckpt", train_transform=transform)
         """
-        module: Self = super().load_from_checkpoint(checkpoint_path, *args, **options)
+        try:
+            module: Self = super().load_from_checkpoint(checkpoint_path, *args, **options)
+        except TypeError as error:
+            if "required" not in str(error):
+                raise
+            raise OptionError(
+                f"{error}, which the checkpoint does not hold. Give that to load_from_checkpoint."
+            ) from None
         if missing := [name for name in (module._loaded_state or {}).get("unsaved", ()) if name not in options]:
             raise OptionError(
                 f"The checkpoint does not hold {summarize(missing)}, which its module had. Give that again, as in "
                 f"load_from_checkpoint(path, {missing[0]}=…), or give None to do without."
             )
+        module._context.cursor = Cursor()  # the place in the data is for `fit(ckpt_path=…)` to restore
         return module
 
-    def agree_with_ranks(self) -> None:
-        """Called on every rank when a Trainer starts: take rank 0's seed, and compare the data."""
-        self._context.forget_agreement()
+    def agree_with_ranks(self, anew: bool) -> None:
+        """The Trainer calls this on every rank: take rank 0's seed, and compare the data, unless that has been done."""
+        if anew:
+            self._context.forget_agreement()
         self._context.agree(assembly.loader_config(self, True, None), self.catalogue.fingerprint)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -200,12 +209,13 @@ class DataModule(Reading):
                 "This Trainer is from the pytorch_lightning package, which cannot be mixed with lightning's modules. "
                 "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
             )
-        if trainer.state.fn == "fit" and self._context.has_trained:
+        self._context.attach(trainer, self)
+        if trainer.state.fn == "fit" and self._context.has_trained and not self._context.is_nested:
             self._catalogue = None  # each fit takes the data as it is then
             self._context.has_trained = False
-        self._context.attach(trainer, self)
 
     def _split(self, name: str, augment: bool = True) -> Split:
+        self._take_edited_hparams()
         splits = self.catalogue.splits
         if name in splits:
             return replace(splits[name], role=Role.VAL) if splits[name].training and not augment else splits[name]

@@ -50,6 +50,7 @@ class Configured(Options, LightningDataModule):
                 setattr(self, each.name, OmegaConf.to_container(value, resolve=True))
         self.check_options()
         self._is_configured = True
+        self._saved: dict[str, Any] = {}  # what we last put in `hparams`
         for name in self._saved_arguments():
             self._save_argument(name)
 
@@ -121,13 +122,19 @@ class Configured(Options, LightningDataModule):
         """None for a subclass with an `__init__` of its own, which `load_from_checkpoint` could not give them to."""
         return _dataclass_arguments(type(self))
 
+    def _take_edited_hparams(self) -> None:
+        """Lightning's users set `hparams.batch_size` as readily as `batch_size`."""
+        for name, saved in self._saved.items():
+            if name in self.hparams and self.hparams[name] != saved:
+                setattr(self, name, self.hparams[name])
+
     def _save_argument(self, name: str) -> None:
         value = as_plain(name, vars(self)[name])
         if value is NOT_PLAIN:
             self.hparams.pop(name, None)
             self._unsaved |= {name}
         else:
-            self.hparams[name] = value
+            self.hparams[name], self._saved = value, {**self._saved, name: copy.deepcopy(value)}
             self._unsaved -= {name}
 
     @classmethod

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
+
 from datamodules.modules.base import DataModule
 from datamodules.sources.python import is_array_like, read_object, tuple_fields
 from datamodules.table import Stream, Table
@@ -16,7 +19,7 @@ class DatasetDataModule(DataModule):
     """Any torch dataset, map-style or iterable; or tensors, a list, or a dict keyed 0…n-1.
 
     Samples keep their structure. A transform gets a dict's image, a tuple's first member, or else the whole sample.
-    There is no default recipe unless `image_size` is given.
+    There is no default recipe unless `image_size` or `buckets` is given.
 
     Args:
         train: The data for training.
@@ -50,10 +53,12 @@ class DatasetDataModule(DataModule):
 
     def is_named_sets(self, given: Any) -> bool:
         is_by_name = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
-        return is_by_name and not any(map(is_array_like, given.values()))
+        # A dict of tensors has a field in each, unless training has no dicts.
+        has_no_dicts = isinstance(self.train, tuple | torch.Tensor | np.ndarray)
+        return is_by_name and (has_no_dicts or not any(map(is_array_like, given.values())))
 
     def default_recipe(self, table: Table) -> DefaultRecipe | None:
-        return None if self.image_size is None else DefaultRecipe()
+        return DefaultRecipe() if self.image_size is not None or self.buckets else None
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | str | None:
         if split.table.items is not None:

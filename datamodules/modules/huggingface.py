@@ -67,6 +67,8 @@ class HuggingFaceDataModule(DataModule):
         for split, name in names.items():
             if name not in present or split.partition("/")[0] not in list(Role):
                 raise OptionError(f"splits cannot map {split!r} to {name!r}. {suggest(name, present)}")
+        if Role.TRAIN not in names and Role.TRAIN in present and Role.TRAIN not in names.values():
+            names[Role.TRAIN.value] = Role.TRAIN.value
         return names
 
 

@@ -55,9 +55,8 @@ class ImageFolderDataModule(DataModule, _Rooted):
             accepts = partial(_has_suffix, tuple(f".{each.lower().lstrip('.')}" for each in given))
         elif is_valid_file := self.is_valid_file:
             accepts = partial(_is_valid, is_valid_file)
-        tables = read_folder(
-            listing.existing_folder(self.root), accepts, self.given_classes, listing.as_names(self.ignore)
-        )
+        root = listing.existing_folder(self.root)
+        tables = read_folder(root, accepts, self.given_classes, listing.folders_to_ignore(root, self.ignore))
         return {split: self._with_loader(table) for split, table in tables.items()}
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:

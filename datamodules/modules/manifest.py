@@ -35,8 +35,8 @@ class ManifestDataModule(DataModule):
     """
 
     train: Locations | None = None
-    val: Locations | Mapping[str, Locations] | None = None
-    test: Locations | Mapping[str, Locations] | None = None
+    val: Mapping[str, Locations] | Locations | None = None
+    test: Mapping[str, Locations] | Locations | None = None
     predict: Locations | None = None
     root: PathLike | None = None
     columns: Mapping[str, Any] | None = None

@@ -32,6 +32,5 @@ class PairedImageDataModule(DataModule):
     ignore: Sequence[str] = ()
 
     def read(self) -> dict[str, Table]:
-        return read_pairs(
-            listing.existing_folder(self.root), self.folders, self.encoding, self.skipped, listing.as_names(self.ignore)
-        )
+        root = listing.existing_folder(self.root)
+        return read_pairs(root, self.folders, self.encoding, self.skipped, listing.folders_to_ignore(root, self.ignore))

@@ -29,8 +29,8 @@ class WebDatasetDataModule(DataModule):
     """
 
     train: Locations | None = None
-    val: Locations | Mapping[str, Locations] | None = None
-    test: Locations | Mapping[str, Locations] | None = None
+    val: Mapping[str, Locations] | Locations | None = None
+    test: Mapping[str, Locations] | Locations | None = None
     predict: Locations | None = None
     columns: ColumnMap | None = None
     _: KW_ONLY

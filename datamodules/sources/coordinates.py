@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 
 from datamodules.errors import OptionError, suggest
 from datamodules.labels.raw_labels import NUMBER
-from datamodules.sources.naming import coordinates_named, normalize_name, other_axis
+from datamodules.sources.naming import coordinates_named, other_axis, snake_case
 from datamodules.table import ImageColumn, Table
 from datamodules.table.fields import ID, ITEM, LABEL, Kind
 
@@ -58,7 +58,7 @@ def _with_kinds(table: Table, given: Mapping[str, Kind]) -> Table:
 def coordinates_in(fields: Mapping[Any, Any]) -> dict[Any, Kind]:
     """The fields of one sample that hold coordinates, by their names or their shapes. Torchvision's types move."""
     found = {name: kind for name, value in fields.items() if (kind := _kind_of(str(name), value))}
-    numbers = {normalize_name(str(name)): name for name, value in fields.items() if _is_number(value)}
+    numbers = {snake_case(str(name)): name for name, value in fields.items() if _is_number(value)}
     for spelt, name in numbers.items():
         if (partner := other_axis(spelt)) in numbers:
             found |= {name: Kind.POINTS, numbers[str(partner)]: Kind.POINTS}
@@ -107,12 +107,14 @@ def _has_several_numbers(value: Any) -> bool:
 
 
 def may_be_place(label: Any) -> bool:
-    """Whether a label has several numbers that are more than flags. They could be a point or a box."""
+    """Whether a label has several numbers that are neither flags nor probabilities. They could be a point or a box."""
     if isinstance(label, list | tuple) and all(isinstance(each, Real) for each in label):
         label = np.array(label)
     if not isinstance(label, np.ndarray | torch.Tensor) or isinstance(label, tv_tensors.TVTensor):
         return False
-    return label.ndim == 1 and len(label) > 1 and bool(((label != 0) & (label != 1)).any())
+    if label.ndim != 1 or len(label) < 2 or bool(((label == 0) | (label == 1)).all()):
+        return False
+    return len(label) == 2 or abs(float(label.sum()) - 1) > 1e-4
 
 
 def labels_may_be_places(table: Table) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from datamodules.errors import DataError, summarize
-from datamodules.sources.naming import is_image_name, normalize_name, split_named
+from datamodules.errors import DataError, OptionError, suggest, summarize
+from datamodules.sources.naming import is_image_name, normalize_name, set_named, split_named
 from datamodules.system.files import PathLike, absolute, nfc
 from datamodules.table import Files, Values, unique_ids
 
@@ -53,9 +53,14 @@ def existing_folder(root: PathLike) -> Path:
     return path
 
 
-def as_names(given: Any) -> list[str]:
-    """One or several. YAML makes a number of a folder named 2024."""
-    return [str(name) for name in ([given] if isinstance(given, str | int) else given or ())]
+def folders_to_ignore(root: Path, given: Any) -> list[str]:
+    """One name or several, each of a folder in `root` or in one of its folders. YAML makes a number of 2024."""
+    names = [str(name) for name in ([given] if isinstance(given, str | int) else given or ())]
+    folders = subfolders(root) if names else []
+    present = dict.fromkeys(each.name for folder in folders for each in (folder, *subfolders(folder)))
+    if absent := [name for name in names if name not in present]:
+        raise OptionError(f"ignore has {absent[0]!r}, which is no folder's name. {suggest(absent[0], present)}")
+    return names
 
 
 def subfolders(folder: Path, ignore: Collection[str] = ()) -> list[Path]:
@@ -104,6 +109,9 @@ def split_folders(root: Path, looks_split: Callable[[Path], bool], ignore: Colle
     named = [(split, folder) for folder in folders if (split := split_named(folder.name))]
     if all(split != "train" for split, _ in named):
         named = list(dict.fromkeys(named + _named_alike(folders, looks_split)))
+    if any(split == "train" and looks_split(folder) for split, folder in named):
+        unnamed = (folder for folder in folders if all(folder != each for _, each in named))
+        named += [(split, folder) for folder in unnamed if (split := set_named(folder.name)) and looks_split(folder)]
     names = {split for split, folder in named if looks_split(folder)}
     if not names and len(dict(named)) < len(named) and "train" not in dict(named):
         return {}  # classes such as "positive_test" and "negative_test"

@@ -31,10 +31,11 @@ _SPLIT_OF = {name: split for split, names in _SPLITS.items() for name in names.s
 # A column with one of these words in its name holds places on the image, if it holds several numbers.
 _COORDINATES = {
     Kind.BOXES: "box boxes bbox bboxes bndbox rect rects roi rois xyxy xywh",
-    Kind.POINTS: "point points keypoint keypoints kpt kpts landmark landmarks joints corners coords coordinates "
+    Kind.POINTS: "point points keypoint keypoints kp kps kpt kpts landmark landmarks joints corners coords coordinates "
     "polygon polygons contour contours segmentation",
 }
 _COORDINATE_KIND = {word: kind for kind, words in _COORDINATES.items() for word in words.split()}
+_MEASURES = frozenset("resolution res spacing size scale dpi dim".split())  # along x and y, but no places
 _X_AXIS = re.compile(r"(?<![a-z])x(?=(?:min|max|center|centre|c)?(?![a-z]))|(?<=^c)x$")
 
 IMAGE_SUFFIXES = tuple(
@@ -67,9 +68,13 @@ def coordinates_named(name: str) -> Kind | None:
 @lru_cache(1024)
 def other_axis(name: str) -> str | None:
     """What a column of places along x has beside it: "ymin" for "xmin", "nose_y" for "nose_x", "top" for "left"."""
-    spelt = normalize_name(name)
-    partner = "top" if spelt == "left" else _X_AXIS.sub("y", spelt)
-    return None if partner == spelt else partner
+    partner = "top" if name == "left" else _X_AXIS.sub("y", name)
+    return None if partner == name or not _MEASURES.isdisjoint(name.split("_")) else partner
+
+
+@lru_cache(1024)
+def snake_case(name: str) -> str:
+    return normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
 
 
 def is_image_name(name: str) -> bool:
@@ -145,3 +150,9 @@ def for_split(columns: ColumnMap | None, names: Iterable[str], split: str) -> di
 def split_named(name: str) -> str | None:
     """The split that a folder or the like is named after, in any usual spelling."""
     return _SPLIT_OF.get(re.sub(r"_?(set|data|images|20\d\d)$", "", normalize_name(name)).rpartition("_")[2])
+
+
+def set_named(name: str) -> str | None:
+    """The split "val/shifted" for a folder "val-shifted", as the `split` command writes a named set."""
+    role, dash, own = name.partition("-")
+    return f"{role}/{own}" if role in ("val", "test") and dash and own else None

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from lightning.fabric.utilities.data import sized_len
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from datamodules.errors import OptionError
 from datamodules.labels import numbers_below
@@ -37,6 +37,9 @@ def read_object(
         return Stream(partial(_stream_items, data), rows, shuffle_buffer, rows([], []), sized_len(data))
     if isinstance(data, str) or not hasattr(data, "__len__"):
         raise OptionError(f"{split} must be a dataset with a length, tensors or a list, not a {kind}.")
+
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Dataset | DataLoader):
+        raise OptionError(f"{split} is a list of datasets. Join them with ConcatDataset, or name each in a dict.")
 
     arrays = _arrays(data)
     if arrays and len({len(array) for array in arrays.values()}) > 1:

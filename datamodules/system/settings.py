@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any
 
-_MOST_MEMBERS = 64  # a longer collection is data, of which only the length is watched
+_MOST_MEMBERS = 64  # a longer collection is data, of which only the identity and length are watched
 
 
 def settings_of(value: Any, depth: int = 6) -> object:
@@ -12,9 +12,9 @@ def settings_of(value: Any, depth: int = 6) -> object:
         return repr(value)
     if isinstance(value, dict | list | tuple):
         if not depth or len(value) > _MOST_MEMBERS:
-            return len(value)
+            return id(value), len(value)
         return [settings_of(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)]
     attributes = getattr(value, "__dict__", None) if depth and not isinstance(value, type) else None
-    if not isinstance(attributes, dict):
-        return type(value)
+    if not attributes or not isinstance(attributes, dict):
+        return id(value)  # an array, say
     return type(value), {name: settings_of(each, depth - 1) for name, each in list(attributes.items())}

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -19,7 +19,7 @@ from datamodules.errors import DataError, StorageError
 from datamodules.system.files import PathLike, absolute
 
 T = TypeVar("T")
-Locations = PathLike | Iterable[PathLike]
+Locations = Sequence[PathLike] | PathLike  # in this order, or LightningCLI makes a path of a list
 
 ATTEMPTS = 7
 _FIRST_PAUSE = 0.05  # seconds; doubled after each failure

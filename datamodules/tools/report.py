@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     classes: list[str]
     load: Callable[[], Image.Image]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.id} ({', '.join([self.split, *self.classes])})"
 
 

@@ -8,21 +8,30 @@ from typing import Any, Protocol, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.loading.context import RunContext
-from datamodules.training.checkpoint import states_in
-from datamodules.training.cursor import Cursor, Mark
-from datamodules.training.fit_loop import FitLoop, checkpoint_in_hand, reopen_epoch_in
+from datamodules.training.checkpoint import WRAPPED_STATES, states_at, states_in
+from datamodules.training.cursor import Cursor, is_our_state
+from datamodules.training.fit_loop import FitLoop, checkpoint_in_hand, leading_callbacks, loader_states, reopen_epoch_in
 
 
 class Module(Protocol):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
 
-    def agree_with_ranks(self) -> None: ...
+    def agree_with_ranks(self, anew: bool) -> None: ...
 
     def hparams_to_log(self) -> Mapping[str, Any]: ...
 
 
 class Resumable(ABC):
     """A training loader, as the Callback sees it."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def is_from(self, state: Mapping[str, Any]) -> bool: ...
 
     @abstractmethod
     def before_training(self, loop: FitLoop) -> None: ...
@@ -47,7 +56,8 @@ class DataCallback(Callback):
         for other in list(trainer.callbacks):
             if isinstance(other, DataCallback) and self.module is not None:
                 other.leave(trainer)
-        trainer.callbacks = [self, *trainer.callbacks]
+        place = leading_callbacks(trainer)
+        trainer.callbacks = [*trainer.callbacks[:place], self, *trainer.callbacks[place:]]
 
     def leave(self, trainer: Any) -> None:
         self.is_current = False
@@ -67,7 +77,7 @@ class DataCallback(Callback):
         if module is None or module is not cast(Any, trainer).datamodule:
             self.leave(trainer)
             return
-        module.agree_with_ranks()
+        module.agree_with_ranks(anew=True)
         if stage == "fit":
             self._cursor.follow(FitLoop(trainer))
 
@@ -81,6 +91,14 @@ class DataCallback(Callback):
         self._reopen_if_cut_short(checkpoint)
         FitLoop(trainer).drop_loaders()
 
+    def on_save_checkpoint(self, trainer: Trainer, model: LightningModule, checkpoint: dict[str, Any]) -> None:
+        loop = FitLoop(trainer)
+        if (end := self._cursor.end_of(loop)) is not None and self.module is not None:
+            for state in (*states_in(checkpoint), *filter(is_our_state, loader_states(checkpoint))):
+                cast(dict[str, Any], state).update(end._asdict())
+        elif self._cursor.loop and (loader := self._loader(loop)) is not None and self._is_hidden(loader, loop):
+            checkpoint.setdefault(WRAPPED_STATES, []).append(loader.state_dict())
+
     def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
         self._is_training = True
         if context := self._context():
@@ -88,11 +106,15 @@ class DataCallback(Callback):
         self._log_hparams(trainer, model)
         if (loop := self._cursor.loop) and (loader := self._loader(loop)) is not None:
             loop.hand_over_states()
-            if not self._cursor.just_loaded:
-                self._cursor.restart(Mark(loop.epoch))
+            if trainer.ckpt_path and not self._cursor.just_loaded and self._is_hidden(loader, loop):
+                states = states_at(trainer.ckpt_path) if self.states is None else self.states
+                for state in (states if len(states) == 1 else list(filter(loader.is_from, states)))[:1]:
+                    loader.load_state_dict(state)
             loader.before_training(loop)
 
     def on_train_epoch_start(self, trainer: Trainer, model: LightningModule) -> None:
+        if self.module is not None:
+            self.module.agree_with_ranks(anew=False)  # its seed or its data may have been changed
         if loop := self._cursor.loop:
             self._cursor.begin_epoch()
             if (loader := self._loader(loop)) is not None:
@@ -104,7 +126,7 @@ class DataCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
         if self._cursor.loop:
-            self._cursor.restart(self._cursor.mark)
+            self._cursor.end_epoch()
 
     def on_exception(self, trainer: Trainer, model: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, model, "")
@@ -112,7 +134,7 @@ class DataCallback(Callback):
     def teardown(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
         self._cursor.unfollow()
         if context := self._context():
-            context.close_loaders()
+            context.end_run()
         if self.module is None:
             self.leave(trainer)
 
@@ -121,6 +143,10 @@ class DataCallback(Callback):
         context = self._context()
         ours = [each for each in (context.loaders if context else ()) if isinstance(each, Resumable)]
         return next((each for each in ours if any(each is other for other in loop.loaders)), ours[0] if ours else None)
+
+    def _is_hidden(self, loader: Resumable, loop: FitLoop) -> bool:
+        """Whether neither a module nor Lightning keeps its state."""
+        return self.module is None and not any(each is loader for each in loop.loaders)
 
     def _reopen_if_cut_short(self, checkpoint: Mapping[str, Any]) -> None:
         if any(state["position"] and not state["done"] for state in states_in(checkpoint)):

@@ -12,18 +12,21 @@ import torch
 from datamodules.errors import ResumeError, summarize
 from datamodules.splits.catalogue import Catalogue
 from datamodules.splits.fingerprint import is_resplit
-from datamodules.splits.trained import trained_among
+from datamodules.splits.trained import is_subset, trained_among
 from datamodules.system.files import PathLike
 from datamodules.table.split import Split
 from datamodules.training.cursor import is_our_state
 from datamodules.training.fit_loop import loader_states
+
+WRAPPED_STATES = "datamodules_wrapped_loaders"  # of loaders that Lightning cannot ask, since they lie within others
 
 _BESIDE_SHARDS = ("meta.pt", "*/*model_states.pt")  # where FSDP and DeepSpeed keep all but the weights
 
 
 def states_in(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """A module's, or else those of the training loaders."""
-    return list(filter(is_our_state, checkpoint.values())) or list(filter(is_our_state, loader_states(checkpoint)))
+    of_loaders = [*loader_states(checkpoint), *checkpoint.get(WRAPPED_STATES, ())]
+    return list(filter(is_our_state, checkpoint.values())) or list(filter(is_our_state, of_loaders))
 
 
 def states_at(path: PathLike) -> list[Mapping[str, Any]]:
@@ -46,7 +49,9 @@ def states_at(path: PathLike) -> list[Mapping[str, Any]]:
 
 def check_not_trained_on(split: Split, catalogue: Catalogue, state: Mapping[str, Any]) -> None:
     then, now = state["data"], catalogue.fingerprint
-    if then.get(split.name, {}).get("ids") == now[split.name]["ids"]:
+    if then.get(split.name, {}).get("ids") == now[split.name]["ids"] and not any(
+        map(is_subset, split.table.leaves.values())
+    ):
         return  # as in training
     if state.get("trained") is None:  # a checkpoint from 0.1.0
         found = "" if not is_resplit(then, now) else "samples"

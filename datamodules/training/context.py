@@ -10,7 +10,7 @@ from datamodules.loading.config import LoaderConfig
 from datamodules.loading.context import Ranks, RunContext, in_process_group
 from datamodules.training.callback import DataCallback, Module, Resumable
 from datamodules.training.checkpoint import states_at
-from datamodules.training.cursor import Cursor
+from datamodules.training.cursor import Cursor, Mark
 from datamodules.training.fit_loop import calling_trainer, loaders_of
 
 
@@ -25,6 +25,7 @@ class TrainerContext(RunContext):
         self.cursor = Cursor()
         self._trainer: Trainer | None = None
         self._callback: DataCallback | None = None
+        self._outer: list[tuple[Trainer, DataCallback | None, Cursor]] = []  # runs whose hooks have started another
 
     @property
     def trainer(self) -> Trainer | None:
@@ -42,9 +43,29 @@ class TrainerContext(RunContext):
         return self._callback is not None and self._callback.module is not None
 
     def attach(self, trainer: Trainer, module: Module | None) -> None:
+        if self.trainer and self.trainer is not trainer:
+            self._outer.append((self.trainer, self._callback, self.cursor))
+            self.cursor = Cursor()
         self.cursor.unfollow()
         self._trainer, self._callback = trainer, DataCallback(self, self.cursor, module)
         self._callback.join(trainer)
+
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._outer)
+
+    def close_loaders(self) -> None:
+        if not self._outer:  # or the outer run's would be closed in the middle of their pass
+            super().close_loaders()
+
+    def end_run(self) -> None:
+        self.close_loaders()
+        if self._outer:
+            self._trainer, self._callback, self.cursor = self._outer.pop()
+
+    def forget_agreement(self) -> None:
+        if not self._outer:
+            super().forget_agreement()
 
     def notice(self, loader: object) -> None:
         if self.trainer and self.has_module:
@@ -55,13 +76,19 @@ class TrainerContext(RunContext):
             self.attach(caller.trainer, None)
             self.close_loaders()  # so that they look at each file anew
             self.forget_agreement()
+        elif self._callback and self._callback not in getattr(caller.trainer, "callbacks", ()):
+            # A Tuner has swapped the callbacks. Its steps do not count, and it restores any state that there was.
+            self._callback.join(caller.trainer)
+            self.cursor.restart(Mark(caller.trainer.current_epoch))
         if caller.is_fit and isinstance(loader, Resumable) and self._callback:
             self._callback.follow_without_module(caller.trainer)
 
     def all_ranks_call(self, loader: object, measuring: bool) -> bool:
-        if self.trainer:
+        if self.trainer and self.has_module:
             return any(each is loader for each in loaders_of(self.trainer))
-        return not measuring and calling_trainer() is None
+        if caller := calling_trainer():
+            return not caller.in_hook
+        return not measuring and not self.trainer
 
     def evaluated_states(self) -> list[Mapping[str, Any]]:
         """Ours, in the checkpoint that the Trainer is validating, testing or predicting with."""
@@ -83,4 +110,4 @@ class TrainerContext(RunContext):
         return self.trainer.num_devices if self.trainer else super()._processes_here(config)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None, "_callback": None}
+        return {**super().__getstate__(), "_trainer": None, "_callback": None, "_outer": []}

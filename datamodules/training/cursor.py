@@ -52,6 +52,7 @@ class Trail:
     marks: dict[int, Mark] = field(default_factory=dict)
     steps: int = 0  # that have been noted
     lap: tuple[int, Mark] | None = None  # the step before the latest lap, and where that lap starts
+    feeders: set[int] = field(default_factory=set)  # the ids of the loaders that have begun a pass
     thread: int | None = None  # that took the latest batch
 
     def note(self, step: int, mark: Mark) -> None:
@@ -68,9 +69,10 @@ class Cursor:
         self.loop: FitLoop | None = None  # while a fit is under way
         self.saved: Mapping[str, Any] | None = None  # the state that was loaded, if any
         self.just_loaded = False
-        self.outdates_a_pass = False  # one has begun from where the cursor no longer is
         self.regrouped = False  # a wrapper makes other steps of our batches
-        self._last_loop: FitLoop | None = None
+        self._ended: tuple[FitLoop, Mark] | None = None
+        self._outdates_a_pass = False  # one has begun that notes its marks in an earlier trail
+        self._is_first_epoch = False
         self._unchecked = False
         self._trail = Trail(Mark())
         self._steps_before: int | None = None
@@ -89,17 +91,19 @@ class Cursor:
             mark = (mark or trail.latest)._replace(done=False, exact=False)
         return mark._replace(done=True) if self.loop.epoch_is_spent else mark
 
-    def begin_pass(self, may_cycle: bool) -> tuple[Trail, int, Mark]:
+    def begin_pass(self, feeder: object, may_cycle: bool) -> tuple[Trail, int, Mark]:
         """The trail to note marks in, the step that the pass follows, and where in the data it starts.
 
-        A whole pass before the first step was a look at the data, unless a wrapper `may_cycle`.
+        A whole pass before the first step was a look at the data, unless a wrapper `may_cycle` and it was a short one.
         """
         if self.loop is None:
             self.restart(self._trail.latest.next_epoch if self._trail.steps else self._trail.start)
         trail = self._trail
-        if trail.steps and trail.latest.done and (self._finished_steps or may_cycle):
+        was_short = trail.steps == 1 or trail.start.in_mid_epoch
+        if trail.steps and trail.latest.done and (self._finished_steps or (may_cycle and was_short)):
             trail.lap = trail.steps, trail.latest.next_epoch
         trail.lap = trail.lap or (0, trail.start.upcoming)
+        trail.feeders.add(id(feeder))
         return trail, *trail.lap
 
     def hand_over(self, trail: Trail, step: int, mark: Mark) -> None:
@@ -109,36 +113,55 @@ class Cursor:
             self.just_loaded = False
 
     def restart(self, mark: Mark) -> None:
-        old, before, after = self._trail, self._trail.start.upcoming, mark.upcoming
-        moves = (before.epoch, before.position) != (after.epoch, after.position)
-        self.outdates_a_pass |= moves and old.lap is not None
-        # A pass that was begun early, as a stream's is, goes on if it began in the right place.
-        if self.loop is None or self._finished_steps or moves:
-            self._trail = Trail(mark)
-        else:
-            old.start = mark
-        self._steps_before = None
+        self._outdates_a_pass |= self._trail.lap is not None
+        self._trail, self._steps_before = Trail(mark), None
 
     def follow(self, loop: FitLoop) -> None:
         """A fit begins. A second one of the same Trainer goes on as a resumed one would."""
-        self.restart(self.mark)
-        if loop.is_same(self._last_loop):
+        self.unfollow()
+        if self.just_loaded:
+            self.restart(self.mark)
+        elif (end := self.end_of(loop)) is not None:
+            self.restart(end)
             self.just_loaded = True
-        elif not self.just_loaded:
-            self.saved = None
+        else:
             self.restart(Mark(loop.epoch))
-        self.loop = self._last_loop = loop
-        self.outdates_a_pass = self.regrouped = False
+            self.saved = None
+        self.loop = loop
+        self._outdates_a_pass = self.regrouped = False
 
     def unfollow(self) -> None:
         if self.loop:
-            mark, self.loop = self.mark, None
-            self.restart(mark)
+            self._ended = self.loop, self.mark
+            self.loop, self.just_loaded = None, False
+            self.restart(self._ended[1])
+
+    def end_of(self, loop: FitLoop) -> Mark | None:
+        """Where this loop's fit ended, whatever has been iterated by hand since."""
+        return self._ended[1] if self._ended and self.loop is None and loop.is_same(self._ended[0]) else None
+
+    def begin_training(self, feeder: object | None) -> bool:
+        """Whether Lightning must begin its pass anew. It may keep one that the `feeder` alone began at this place."""
+        assert self.loop
+        start = self._trail.start
+        if not self.just_loaded and start.epoch != self.loop.epoch:  # the checkpoint had no state of ours
+            self.restart(Mark(self.loop.epoch))
+        elif self._trail.feeders - {id(feeder)}:
+            self.restart(start)
+        is_outdated, self._outdates_a_pass, self._is_first_epoch = self._outdates_a_pass, False, True
+        return is_outdated
 
     def begin_epoch(self) -> None:
         mark = self.mark
-        self.restart(mark.upcoming if self.just_loaded or not mark.position else mark.next_epoch)
-        self.just_loaded = False
+        if self._is_first_epoch:  # whose pass Lightning has begun already
+            self._trail.start = mark.upcoming
+        else:
+            self.restart(mark.next_epoch if mark.position else mark.upcoming)
+        self.just_loaded = self._is_first_epoch = False
+
+    def end_epoch(self) -> None:
+        self.restart(self.mark)
+        self._is_first_epoch = False
 
     def begin_step(self) -> None:
         assert self.loop
@@ -173,9 +196,7 @@ class Cursor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved, self.just_loaded, self._unchecked = state, True, True
-        self.outdates_a_pass |= self._trail.lap is not None
-        self._trail = Trail(Mark(**{name: state[name] for name in Mark._fields if name in state}))
-        self._steps_before = None
+        self.restart(Mark(**{name: state[name] for name in Mark._fields if name in state}))
 
     @property
     def _finished_steps(self) -> int:
@@ -184,7 +205,7 @@ class Cursor:
         return max(0, self.loop.finished_steps - self._steps_before)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "loop": None, "_last_loop": None, "_trail": Trail(self.mark)}
+        return {**self.__dict__, "loop": None, "_ended": None, "_trail": Trail(self.mark)}
 
 
 def is_our_state(state: object) -> bool:

@@ -18,6 +18,7 @@ from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 _HOOK_CALLERS = (
@@ -58,6 +59,11 @@ def loaders_of(trainer: Trainer) -> list[Any]:
 def checkpoint_in_hand(trainer: Trainer) -> dict[str, Any]:
     """The checkpoint whose loops the Trainer has yet to restore, or else an empty one."""
     return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def leading_callbacks(trainer: Any) -> int:
+    """The learning-rate search reads its results from the first callback."""
+    return int(bool(trainer.callbacks) and isinstance(trainer.callbacks[0], _LRCallback))
 
 
 def loader_states(checkpoint: Mapping[str, Any]) -> list[Any]:
@@ -159,8 +165,12 @@ class FitLoop:
         """As `reopen_epoch_in`, once the loop has been restored."""
         if _reopen(progress := self._loop.epoch_progress.state_dict()):
             self._loop.epoch_progress.load_state_dict(progress)
-            self._loop.restarting = True
-            self._loop.update_restart_stage()
+            self.resume_epoch()
+
+    def resume_epoch(self) -> None:
+        """Enter the epoch that is open without starting it again, also after an exception in the same Trainer."""
+        self._loop.restarting = True
+        self._loop.update_restart_stage()
 
     def start_afresh(self) -> None:
         """Begin an epoch as if there had been no restart."""

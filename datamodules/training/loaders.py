@@ -79,12 +79,14 @@ class TrainLoader(SplitLoader, Resumable):
         cursor.regrouped = (
             not self._is_in(loop) and len(loop.loaders) == 1 and (loop.length or steps or 0) < (steps or 0)
         )
-        if cursor.outdates_a_pass:
+        if cursor.begin_training(self if self._is_in(loop) else None):
             loop.fetch_anew()
-        cursor.outdates_a_pass = False
         self.before_epoch(loop)
         if cursor.just_loaded:
             self._conform(loop, steps)
+
+    def is_from(self, state: Mapping[str, Any]) -> bool:
+        return bool(state["data"] == self._catalogue.fingerprint)
 
     def before_epoch(self, loop: FitLoop) -> None:
         if self._is_in(loop) and len(loop.loaders) == 1 and (steps := self._plan.count(self._key())) is not None:
@@ -99,7 +101,7 @@ class TrainLoader(SplitLoader, Resumable):
         if not loop.in_mid_epoch:
             loop.start_afresh()
             return
-        cursor.just_loaded = False
+        loop.resume_epoch()
         if self._lockstep(loop) or (len(loop.loaders) == 1 and (self._is_in(loop) or loop.length == steps)):
             is_over = mark.done
             left = None if is_over else self._steps_after(loop, self._checked_key(loop, mark)[0], mark.position)
@@ -118,7 +120,7 @@ class TrainLoader(SplitLoader, Resumable):
                 yield batch
             return
         may_cycle = bool(loop and loop.loaders and not self._is_in(loop) and loop.length != self._plan.count(key))
-        trail, step, start = cursor.begin_pass(may_cycle)
+        trail, step, start = cursor.begin_pass(self, may_cycle)
         key, start = self._checked_key(loop, start)
         if start.position and self._steps_after(loop, key, start.position) == 0:
             key, start = self._checked_key(loop, start.next_epoch)
@@ -167,7 +169,7 @@ class TrainLoader(SplitLoader, Resumable):
     def _key(self, measuring: bool = False) -> EpochKey:
         """Of the epoch that is under way, or else the next."""
         context = self._context
-        if self._ranks(measuring).connected:
+        if self._ranks(measuring).connected and not (context.trainer and context.has_module):  # else its Callback does
             context.agree(self.config, self._catalogue.fingerprint)
         context.cursor.check(self._catalogue.fingerprint, self.config.restart_epoch)
         return self._key_at(context.cursor.mark.upcoming, measuring)

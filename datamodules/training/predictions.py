@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class PredictionWriter(Callback):
     """Writes a row for each sample: its id, and what `predict_step` returned for it.
 
-    That is a tensor or a list with a value for each sample, or a dict of those.
+    That is a tensor or a list with a value for each sample, or a dict of those. Named sets add the column `set`.
 
     Args:
         path: The CSV file, which rank 0 writes with the rows of all ranks.
@@ -43,6 +43,8 @@ class PredictionWriter(Callback):
         columns = dict(outputs) if isinstance(outputs, Mapping) else {"prediction": outputs}
         if isinstance(batch, Mapping) and ID in batch:
             columns = {ID: batch[ID], **columns}
+        if isinstance(loaders := trainer.predict_dataloaders, Mapping):
+            columns["set"] = [list(loaders)[dataloader_idx]] * len(next(iter(columns.values())))
         values = [each.tolist() if isinstance(each, torch.Tensor) else each for each in columns.values()]
         if len({len(each) if isinstance(each, list | tuple) else -1 for each in values} | {len(values[0])}) > 1:
             raise OptionError("PredictionWriter needs predict_step to return a value for each sample of the batch.")

@@ -74,7 +74,7 @@ class DefaultRecipe:
     def eval_transform(self, train_transform: Any, size: Size | None, common_size: CommonSize | None) -> list[Any]:
         """Following the user's transform for training."""
         steps = derive_eval_transform(train_transform, self.framing)
-        if size is not None:
+        if size is not None and size != output_size(steps):
             return with_geometry(steps, partial(self.sized(size).geometry, False))
         if self.whole and output_size(train_transform) and not (output_size(steps) or (common_size and common_size())):
             raise OptionError(

@@ -90,7 +90,10 @@ def output_size(transform: Any) -> Size | None:
     if not steps or not is_albumentations(steps[-1]):
         return Program.compile(transform).fixed_size
     last = steps[-1]
-    return (last.height, last.width) if hasattr(last, "height") else getattr(last, "size", None)
+    for names in (("height", "width"), ("min_height", "min_width")):
+        if getattr(last, names[0], None):
+            return getattr(last, names[0]), getattr(last, names[1])
+    return getattr(last, "size", None)
 
 
 def shorter_side(transform: Any) -> Size | None:

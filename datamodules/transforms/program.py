@@ -158,23 +158,27 @@ def _check(transforms: Sequence[Transform], kinds: Kinds) -> None:
             raise OptionError("Put all the Albumentations steps in one albumentations.Compose, as the last step.")
     coordinates = {name: kind for name, kind in kinds.items() if kind.is_coordinates}
     if coordinates and may_move(transforms):
-        raise left_behind(coordinates)
+        raise left_behind(coordinates, transforms)
     if any(kind in (Kind.GUIDE, Kind.MASK) for kind in kinds.values()):
         for step in leaves([each for each in transforms if not is_albumentations(each)]):
             if op_of(step).effect in (Effect.MIXED, Effect.UNKNOWN):
                 raise OptionError(
                     f"{name_of(step)} is not known to change only geometry or only colour, so it could misalign "
-                    "the pair. Apply it in sample_transform, which gets the whole sample."
+                    "the pair. Write it as torchvision's own steps. Or apply it to the whole sample in "
+                    "train_sample_transform or eval_sample_transform, which get what the rest of the transform gives."
                 )
 
 
-def left_behind(coordinates: Mapping[Any, Kind]) -> OptionError:
+def left_behind(coordinates: Mapping[Any, Kind], transforms: Any) -> OptionError:
+    """If none of the transforms may move pixels, it is collation that does."""
+    mover = next((name_of(step) for step in leaves(transforms) if may_move(step)), "collation")
     name, kind = next(iter(coordinates.items()))
     as_values = ", ".join(f'"{each}": "value"' for each in coordinates)
     return OptionError(
-        f"The field {name!r} may hold {kind.value} on the image, which would stay behind when it is cropped, resized "
-        "or flipped. Give a train_transform that moves no pixels, and move both in train_sample_transform and "
-        f"eval_sample_transform. If the field need not move, say so with kinds={{{as_values}}}."
+        f"The field {name!r} may hold {kind.value} on the image, which would stay behind if {mover} moves its pixels. "
+        "Give a train_transform that only converts or recolours, with no image_size or buckets, and move both in "
+        "train_sample_transform and eval_sample_transform. If the field need not move, say so with "
+        f"kinds={{{as_values}}}."
     )
 
 

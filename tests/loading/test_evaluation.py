@@ -1,5 +1,6 @@
 """Evaluation is never augmented. Named sets, and the training set as evaluation would get it."""
 
+import csv
 import random
 
 import albumentations
@@ -13,7 +14,7 @@ from torchvision.transforms import v2
 
 import datamodules as dms
 from datamodules.collate import Mix
-from datamodules.tools import check
+from datamodules.tools import check, export_split
 from tests.data import TO_FLOAT, class_folders, folder, ids, jpeg, photo, pixels, tar, write
 from tests.training import Recorder, in_step_order, on_ranks, succeeded, trainer
 
@@ -179,3 +180,20 @@ def test_named_sets_of_other_modules(tmp_path):
         assert {name: len(list(each)) for name, each in module.val_dataloader().items()} == {"a": 1, "b": 1}
     by_field = dms.DatasetDataModule(val={"a": tensors[0], "b": tensors[1]})
     assert next(iter(by_field.val_dataloader())).keys() == {"a", "b"}
+
+
+def test_named_sets_are_exported_and_read_back(sets, tmp_path_factory):
+    export_split(sets, out := tmp_path_factory.mktemp("out") / "split")
+    again = dms.ImageFolderDataModule(out)
+    assert {name: len(table) for name, table in again.tables.items()} == {n: len(t) for n, t in sets.tables.items()}
+    assert again.classes == ["a", "b"]
+
+
+def test_predictions_say_which_set_they_are_from(sets):
+    class Predicts(Recorder):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            return super().predict_step(batch)
+
+    trainer(callbacks=[dms.PredictionWriter("out.csv")]).predict(Predicts(), sets)
+    with open("out.csv") as file:
+        assert [row["set"] for row in csv.DictReader(file)] == ["clean"] * 5 + ["shifted"] * 2

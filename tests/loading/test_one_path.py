@@ -93,11 +93,12 @@ def test_tokens_are_those_of_the_final_caption(tmp_path, limit, mixed):
 
     words = tokenizer(limit)
     options = {"tokenizer": words, "train_sample_transform": edit}
-    module = dms.MixedDataModule([captioned(tmp_path)], **options) if mixed else captioned(tmp_path, **options)
+    parts = [captioned(tmp_path), captioned(tmp_path, subset=[0])]
+    module = dms.MixedDataModule(parts, **options) if mixed else captioned(tmp_path, **options)
     batch = module.first_batch()
     texts = words.batch_decode(batch["input_ids"], skip_special_tokens=True)
     assert [text.replace(" ", "") for text in texts] == [text.replace(" ", "") for text in batch["text"]]
-    assert batch["text"][0].startswith("new")
+    assert (batch["text"][0][:3], batch["input_ids"].ndim) == ("new", 2)
 
 
 def test_tokens_that_the_user_has_edited_stay(tmp_path):

@@ -249,3 +249,23 @@ def test_a_transform_that_is_set_after_setup_applies():
     module.setup()
     module.train_transform = v2.RandomHorizontalFlip(1)
     assert torch.equal(next(iter(module.train_dataloader())), BYTES.flip(3))
+
+
+def test_images_that_are_normalised_already_do_not_get_the_default_recipe():
+    module = DatasetDataModule(list(BYTES / 128 - 1), buckets=[(4, 4)])
+    with pytest.raises(OptionError, match="normalise once more"):
+        module.first_batch()
+    assert module.with_options(train_transform=[]).first_batch().abs().max() <= 1
+
+
+def test_several_datasets_for_one_split_need_names():
+    with pytest.raises(OptionError, match="name each in a dict"):
+        DatasetDataModule(val=[TensorDataset(X)] * 2).setup()
+    assert list(DatasetDataModule(X, {"clean": X, "noisy": X}).val_dataloader()) == ["clean", "noisy"]
+
+
+def test_a_missing_label_stays_missing_under_another_class_map():
+    class Partly(list):
+        classes = ("a", "b")
+
+    assert first_batch(Partly([(X[0], 0), (X[1], -1)]), classes=["b", "a"])[1].tolist() == [1, -1]

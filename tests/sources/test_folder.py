@@ -194,3 +194,8 @@ def test_images_beside_the_splits_are_not_lost_in_silence(tmp_path):
 def test_label_type_says_what_the_folders_names_are(tmp_path, names, label_type, classes, labels):
     module = files(tmp_path, *(f"{name}/1.jpg" for name in names)).with_options(label_type=label_type)
     assert (module.classes, column(module, "label")) == (classes, labels)
+
+
+def test_a_misspelt_folder_to_ignore(tmp_path):
+    with pytest.raises(OptionError, match="Did you mean 'junk'"):
+        files(tmp_path, "train/a/1.jpg", "train/junk/2.jpg").with_options(ignore=["jnk"]).setup()

@@ -222,3 +222,11 @@ def test_captions_that_the_library_has_made_numbers_of(tmp_path):
     write(tmp_path / "data", {"0.jpg": jpeg(0), "metadata.csv": "file_name,text\n0.jpg,007\n"})
     with pytest.raises(DataError, match="ManifestDataModule"):
         HuggingFaceDataModule("imagefolder", load_options={"data_dir": str(tmp_path / "data")}).setup()
+
+
+def test_naming_the_validation_split_keeps_training():
+    import datasets
+
+    one = datasets.Dataset.from_dict({"image": [photo(0)]})
+    module = HuggingFaceDataModule(datasets.DatasetDict(train=one, matched=one), splits={"val": "matched"})
+    assert module.tables.keys() == {"train", "val", "predict"}

@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import random_split
 
 from datamodules import DatasetDataModule, ImageFolderDataModule, ManifestDataModule, PredictionWriter, ResumeError
 from datamodules.collate import Pad
 from tests.data import class_folders, folder, ids, jpeg, pixels, write
-from tests.trainer.test_resume import Items, check_all_resumes
+from tests.trainer.test_resume import Fails, Items, check_all_resumes
 from tests.training import Recorder, SaveAfter, fit, on_ranks, succeeded, trainer
 
 
@@ -264,3 +266,93 @@ class TestScoringACheckpoint:
         module.load_state_dict(state)
         with pytest.raises(ResumeError, match="trained on"):
             module.val_dataloader()
+
+    def test_a_random_split_that_is_drawn_anew(self):
+        def halves(seed):
+            dataset = [torch.ones(1)] * 40
+            return DatasetDataModule(*random_split(dataset, [30, 10], torch.Generator().manual_seed(seed)))
+
+        same, other = halves(0), halves(1)
+        for module in (same, other):
+            module.load_state_dict(halves(0).state_dict())
+        assert len(same.val_dataloader()) == 1
+        with pytest.raises(ResumeError, match="trained on"):
+            other.val_dataloader()
+
+
+class TestLooksAndInterruptions:
+    @pytest.fixture(scope="class")
+    def whole(self, root):
+        return fit(folder(root), max_epochs=3).samples()
+
+    def test_a_look_between_two_fits(self, root, whole):
+        module, model, same = folder(root), Recorder(), trainer(max_epochs=1)
+        same.fit(model, module)
+        next(iter(module.train_dataloader()))
+        same.save_checkpoint("saved.ckpt")
+        same.fit_loop.max_epochs = 3
+        same.fit(model, module)
+        assert model.samples() == whole
+        assert fit(folder(root), "saved.ckpt", max_epochs=3).samples() == whole[17:]
+
+    def test_the_same_trainer_after_an_exception(self, root, whole):
+        module, model, same = folder(root), Fails(7), trainer(max_epochs=3)
+        with pytest.raises(ZeroDivisionError):
+            same.fit(model, module)
+        model.step = None
+        same.fit(model, module)
+        assert model.samples() == whole
+
+    def test_another_trainer_within_a_hook(self, root, whole):
+        class Predicts(lightning.Callback):
+            def on_train_batch_end(self, outer, *_):
+                if outer.global_step == 2:
+                    trainer().predict(Recorder(), outer.datamodule)
+
+        assert fit(folder(root), max_epochs=3, callbacks=[Predicts(), SaveAfter(4, "saved.ckpt")]).samples() == whole
+        assert fit(folder(root), "saved.ckpt", max_epochs=3).samples() == whole[16:]
+
+    def test_a_pass_at_another_batch_size_before_training(self, root, whole):
+        class Counts(Recorder):
+            def on_fit_start(self):
+                self.trainer.datamodule.batch_size = 9
+                ids(self.trainer.datamodule.train_dataloader())
+                self.trainer.datamodule.batch_size = 4
+
+        fit(folder(root), model=Counts(), max_epochs=1, callbacks=[SaveAfter(1, "saved.ckpt")])
+        assert fit(folder(root), "saved.ckpt", max_epochs=3).samples() == whole[4:]
+
+    def test_a_fresh_fit_after_a_resume_that_had_nothing_left(self, root, whole):
+        fit(folder(root), max_steps=2, callbacks=[SaveAfter(2, "saved.ckpt")])
+        fit(module := folder(root), "saved.ckpt", max_steps=2)
+        assert fit(module, max_epochs=1).samples() == whole[:17]
+
+    def test_the_tuner_with_a_loader_alone(self, root, whole):
+        model, same, loader = Recorder(), trainer(max_epochs=3), folder(root).train_dataloader()
+        model.lr = 0.1
+        Tuner(same).lr_find(model, loader, num_training=7, update_attr=False)
+        model.seen.clear()
+        same.fit(model, loader)
+        assert model.samples() == whole
+
+    @pytest.mark.filterwarnings("ignore:You're resuming")
+    def test_a_wrapped_loader_without_its_module(self, root, whole):
+        fit(ReadsAll(folder(root).train_dataloader()), max_epochs=3, callbacks=[SaveAfter(7, "saved.ckpt")])
+        assert fit(ReadsAll(folder(root).train_dataloader()), "saved.ckpt", max_epochs=3).samples() == whole[25:]
+
+
+class MeasuresAlone(Recorder):
+    def on_train_epoch_end(self):
+        self.trainer.datamodule.seed = 5
+        if self.global_rank == 0:
+            len(self.trainer.train_dataloader)
+
+
+def _with_seeds_of_their_own(root):
+    wrapped = fit(ReadsAll(folder(root, seed=int(os.environ["RANK"])).train_dataloader()), max_epochs=1)
+    return wrapped.ids(), len(fit(folder(root), model=MeasuresAlone(), max_epochs=2).seen["train"])
+
+
+def test_ranks_agree_behind_a_wrapper_and_not_within_a_hook(root):
+    (first, steps), (second, _) = succeeded(on_ranks(2, _with_seeds_of_their_own, root))
+    assert (len({*first, *second}), steps) == (17, 4)

@@ -9,7 +9,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from datamodules import DatasetDataModule, ManifestDataModule, OptionError
+from datamodules import DataError, DatasetDataModule, ManifestDataModule, OptionError
 from datamodules.collate import CenterCrop, Mix
 from tests.data import TO_FLOAT, photo, png, write
 
@@ -34,6 +34,7 @@ def advice(error):
         {"marks": [[1, 2], [3, 4]]},
         {"xmin": 1, "ymin": 2, "xmax": 3, "ymax": 4},
         {"nose_x": 1.5, "nose_y": 2.5},
+        {"eyeX": 1.5, "eyeY": 2.5},
     ],
 )
 @pytest.mark.parametrize(
@@ -60,6 +61,8 @@ def test_coordinates_are_not_left_behind(tmp_path, fields, options):
         {"checkpoint": "1 2"},
         {"box": "A1 B2"},
         {"label": 0.5},
+        {"spacing_x": 1, "spacing_y": 1},
+        {"label": [0.2, 0.3, 0.5]},
     ],
 )
 def test_other_values_pass(tmp_path, fields):
@@ -109,3 +112,15 @@ def test_torchvisions_types_move_at_any_depth():
 def test_mix_refuses_masks():
     with pytest.raises(OptionError, match="masks"):
         Mix(num_classes=2)([{"image": torch.ones(3, 4, 4), "mask": torch.ones(4, 4).long(), "label": 0}] * 2)
+
+
+@pytest.mark.parametrize("label", [[16, 32], [1, 2, 2, 3]])
+def test_whole_numbers_that_could_be_classes_or_a_place(tmp_path, label):
+    with pytest.raises(DataError, match="label_type"):
+        manifest(tmp_path, {"label": label}).setup()
+    assert manifest(tmp_path, {"label": label}, label_type="multilabel").num_classes == max(label) + 1
+
+
+def test_a_box_after_the_class_under_the_default_recipe():
+    with pytest.raises(OptionError, match="'2' may hold"):
+        DatasetDataModule([(photo(0), 1, torch.tensor([1.0, 2, 30, 20]))], image_size=8).first_batch()

@@ -205,3 +205,15 @@ def test_masks_of_several_sizes_cannot_follow_a_crop(tmp_path):
     with pytest.raises(OptionError, match="set image_size"):
         module.val_dataloader()
     assert module.with_options(image_size=20).first_batch("val")["mask"].shape == (2, 20, 20)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.Resize((24, 24)), *TO_FLOAT],
+        albumentations.Compose([albumentations.LongestMaxSize(24), albumentations.PadIfNeeded(24, 24), *TO_MINUS_TEN]),
+    ],
+)
+def test_an_image_size_that_training_has_anyway_changes_nothing(tmp_path, steps):
+    followed = images(tmp_path, "val", train_transform=steps, image_size=24)
+    assert torch.equal(followed, images(tmp_path, "val", eval_transform=steps))
