@@ -70,7 +70,7 @@ class TrainerContext(RunContext):
     def notice(self, loader: object) -> None:
         if self.trainer and self.has_module:
             return
-        if (caller := calling_trainer()) is None or caller.in_hook:
+        if (caller := calling_trainer()) is None or not caller.driving:
             return
         if caller.trainer is not self.trainer:
             self.attach(caller.trainer, None)
@@ -87,7 +87,7 @@ class TrainerContext(RunContext):
         if self.trainer and self.has_module:
             return any(each is loader for each in loaders_of(self.trainer))
         if caller := calling_trainer():
-            return not caller.in_hook
+            return caller.driving
         return not measuring and not self.trainer
 
     def evaluated_states(self) -> list[Mapping[str, Any]]:

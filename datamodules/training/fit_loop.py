@@ -30,10 +30,14 @@ _HOOK_CALLERS = (
 
 
 class Caller(NamedTuple):
-    """A Trainer that is waiting for this call, either in a hook of the user's, or in a loop that may be its fit's."""
+    """A Trainer that is waiting for this call.
+
+    It is `driving` when a loop of its run made the call, as the same loop then does on every rank. A hook of the
+    user's, or the teardown after an exception, may run on one rank alone.
+    """
 
     trainer: Trainer
-    in_hook: bool
+    driving: bool
     is_fit: bool
 
 
@@ -42,10 +46,10 @@ def calling_trainer() -> Caller | None:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__", "").startswith("lightning.pytorch."):
             if frame.f_code.co_name in _HOOK_CALLERS:
-                return Caller(frame.f_locals["trainer"], in_hook=True, is_fit=False)
+                return Caller(frame.f_locals["trainer"], driving=False, is_fit=False)
             if isinstance(loop := frame.f_locals.get("self"), _Loop):
-                fit = loop.trainer.fit_loop
-                return Caller(loop.trainer, in_hook=False, is_fit=loop is fit or loop is fit.epoch_loop)
+                fit, running = loop.trainer.fit_loop, loop.trainer.state.status == "running"
+                return Caller(loop.trainer, driving=running, is_fit=loop is fit or loop is fit.epoch_loop)
     return None
 
 

@@ -195,15 +195,17 @@ def test_a_batch_lost_to_its_collate_function_leaves_no_rank_a_step_short(root):
     assert succeeded(on_ranks(2, _sizes_with_a_failing_collate, root, bad)) == [[0, 3], [4, 2]]
 
 
-def _fit_and_leave(root):
+def _fit_and_leave(root, loader_alone):
+    module = folder(root, val_split=None, shuffle=False)
     try:
-        _fit_damaged(root, {"shuffle": False})
+        fit(module.train_dataloader() if loader_alone else module, max_epochs=1)
     finally:
         dist.destroy_process_group()
 
 
-def test_a_bad_sample_on_one_rank_ends_them_all(damaged):
-    outcomes = on_ranks(2, _fit_and_leave, damaged)
+@pytest.mark.parametrize("loader_alone", [False, True])
+def test_a_bad_sample_on_one_rank_ends_them_all(damaged, loader_alone):
+    outcomes = on_ranks(2, _fit_and_leave, damaged, loader_alone)
     assert "a/000.jpg" in str(outcomes[0])
     assert isinstance(outcomes[1], Exception)
 
