@@ -142,11 +142,11 @@ class DataCallback(Callback):
         """One of ours that feeds the fit, or else one that may do so from within a wrapper."""
         context = self._context()
         ours = [each for each in (context.loaders if context else ()) if isinstance(each, Resumable)]
-        return next((each for each in ours if any(each is other for other in loop.loaders)), ours[0] if ours else None)
+        return next(filter(loop.iterates, ours), ours[0] if ours else None)
 
     def _is_hidden(self, loader: Resumable, loop: FitLoop) -> bool:
         """Whether neither a module nor Lightning keeps its state."""
-        return self.module is None and not any(each is loader for each in loop.loaders)
+        return self.module is None and not loop.iterates(loader)
 
     def _reopen_if_cut_short(self, checkpoint: Mapping[str, Any]) -> None:
         if any(state["position"] and not state["done"] for state in states_in(checkpoint)):

@@ -118,6 +118,10 @@ class FitLoop:
     def loaders(self) -> list[Any]:
         return [] if self._loop._combined_loader is None else list(self._loop._combined_loader.flattened)
 
+    def iterates(self, loader: object) -> bool:
+        """Whether this is one of its loaders, and not within one."""
+        return any(each is loader for each in self.loaders)
+
     @property
     def length(self) -> int | None:
         """Of its loaders together, before any limit."""
@@ -126,7 +130,7 @@ class FitLoop:
 
     def lockstep(self, loader: object) -> Lockstep | None:
         """How the loop goes through several loaders of known lengths at once, if this is one and not within one."""
-        if len(self.loaders) < 2 or not any(each is loader for each in self.loaders) or self.length is None:
+        if len(self.loaders) < 2 or not self.iterates(loader) or self.length is None:
             return None
         return Lockstep(int(self._loop.max_batches), self._loop._combined_loader._mode == "max_size_cycle")
 

@@ -77,9 +77,9 @@ class TrainLoader(SplitLoader, Resumable):
         cursor = self._context.cursor
         steps = self._steps_after(loop, self._key(), 0)
         cursor.regrouped = (
-            not self._is_in(loop) and len(loop.loaders) == 1 and (loop.length or steps or 0) < (steps or 0)
+            not loop.iterates(self) and len(loop.loaders) == 1 and (loop.length or steps or 0) < (steps or 0)
         )
-        if cursor.begin_training(self if self._is_in(loop) else None):
+        if cursor.begin_training(self if loop.iterates(self) else None):
             loop.fetch_anew()
         self.before_epoch(loop)
         if cursor.just_loaded:
@@ -89,7 +89,7 @@ class TrainLoader(SplitLoader, Resumable):
         return bool(state["data"] == self._catalogue.fingerprint)
 
     def before_epoch(self, loop: FitLoop) -> None:
-        if self._is_in(loop) and len(loop.loaders) == 1 and (steps := self._plan.count(self._key())) is not None:
+        if loop.iterates(self) and len(loop.loaders) == 1 and (steps := self._plan.count(self._key())) is not None:
             loop.set_length(steps)
 
     def _conform(self, loop: FitLoop, steps: int | None) -> None:
@@ -102,7 +102,7 @@ class TrainLoader(SplitLoader, Resumable):
             loop.start_afresh()
             return
         loop.resume_epoch()
-        if self._lockstep(loop) or (len(loop.loaders) == 1 and (self._is_in(loop) or loop.length == steps)):
+        if self._lockstep(loop) or (len(loop.loaders) == 1 and (loop.iterates(self) or loop.length == steps)):
             is_over = mark.done
             left = None if is_over else self._steps_after(loop, self._checked_key(loop, mark)[0], mark.position)
             taken = None if steps is None or left is None else max(0, steps - left)
@@ -119,7 +119,7 @@ class TrainLoader(SplitLoader, Resumable):
             for _, batch in self._batches(key, 0):
                 yield batch
             return
-        may_cycle = bool(loop and loop.loaders and not self._is_in(loop) and loop.length != self._plan.count(key))
+        may_cycle = bool(loop and loop.loaders and not loop.iterates(self) and loop.length != self._plan.count(key))
         trail, step, start = cursor.begin_pass(self, may_cycle)
         key, start = self._checked_key(loop, start)
         if start.position and self._steps_after(loop, key, start.position) == 0:
@@ -151,13 +151,10 @@ class TrainLoader(SplitLoader, Resumable):
             taken = max(0, taken - len(ends))
         yield from repeat(None)
 
-    def _is_in(self, loop: FitLoop) -> bool:
-        return any(each is self for each in loop.loaders)
-
     def _feeds(self, loop: FitLoop) -> bool:
         """Directly, or from within a wrapper."""
         ours = [each for each in self._context.loaders if isinstance(each, TrainLoader)]
-        return self._is_in(loop) or not any(each is other for each in ours for other in loop.loaders)
+        return loop.iterates(self) or not any(map(loop.iterates, ours))
 
     def _lockstep(self, loop: FitLoop | None) -> Lockstep | None:
         return loop.lockstep(self) if loop and isinstance(self._plan, TablePlan) else None
