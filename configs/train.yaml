@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - data: demo
+  - transform: null
   - collate: null
   - model: auto
   - trainer: default

@@ -15,6 +15,7 @@ from datamodules.modules.webdataset import WebDatasetDataModule
 from datamodules.system.progress import show_log
 from datamodules.training.predictions import PredictionWriter
 from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.transforms.views import Views
 
 __all__ = [
     "DataError",
@@ -31,6 +32,7 @@ __all__ = [
     "PredictionWriter",
     "ResumeError",
     "TorchvisionDataModule",
+    "Views",
     "VisionLanguageDataModule",
     "WebDatasetDataModule",
     "WorkerError",

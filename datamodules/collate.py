@@ -1,6 +1,7 @@
 """Ways to make a batch from a list of samples, for `collate_fn=` or a stock DataLoader."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -8,14 +9,16 @@ from numbers import Number
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image
 from torchvision.transforms import v2
 
 from datamodules.errors import OptionError
+from datamodules.kernel.mixing import mix_with_previous
 from datamodules.options import Options
 from datamodules.table.fields import CONDITIONING, IMAGE, LABEL, MASK
-from datamodules.table.samples import Columns, equally_long
+from datamodules.table.samples import Columns, ViewColumn, equally_long
 from datamodules.workers.workspace import Workspace
 
 Key = Any  # a field's name
@@ -62,10 +65,10 @@ class Collate:
         {'text': ['a', 'b'], 'x': tensor([1, 2])}
     """
 
-    random: ClassVar[bool] = False
     moves: ClassVar[bool] = False  # whether coordinates on an image would be wrong afterwards
     only_stacks: ClassVar[bool] = True  # so tensors that come stacked already need no more work
     workspace: ClassVar[Workspace] = Workspace()
+    seed: ClassVar[int | None] = None  # of the batch, for a component that draws; None takes one from torch's generator
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         columns = Columns.of_samples(samples)
@@ -87,10 +90,10 @@ class Collate:
     def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> "Collate":
         return self
 
-    def within(self, workspace: Workspace) -> Self:
-        """A copy that makes its tensors in a loader's memory."""
+    def within(self, workspace: Workspace, seed: int | None = None) -> Self:
+        """A copy for one of a loader's batches, which makes its tensors in the loader's memory."""
         twin = copy.copy(self)
-        vars(twin)["workspace"] = workspace
+        vars(twin).update(workspace=workspace, seed=seed)
         return twin
 
     def pictures(self, key: Key, images: list[Image.Image]) -> list[Image.Image]:
@@ -124,6 +127,8 @@ class Collate:
     def _values(self, key: Key, values: Any) -> dict[Key, Any]:
         if isinstance(values, np.ndarray | torch.Tensor) and (self.only_stacks or values.ndim == 1):
             return {key: torch.as_tensor(values)}
+        if isinstance(values, ViewColumn) and self.only_stacks:
+            return {key: values.views}
         values = list(values)
         first = values[0]
         if isinstance(first, Number | np.bool_) and all(isinstance(each, Number | np.bool_) for each in values):
@@ -244,27 +249,37 @@ class CenterCrop(Collate):
 
 @dataclass
 class Mix(Collate):
-    """Torchvision's MixUp or CutMix, one of them for each training batch. Labels become class probabilities.
+    """MixUp or CutMix, one of them for each training batch, in place. Labels become class probabilities.
+
+    Each image is mixed with the one before it, as in torchvision. The other arguments are those of timm's `Mixup`.
 
     Args:
         mixup_alpha: Of the Beta distribution that MixUp's share is drawn from; 0 leaves MixUp out.
         cutmix_alpha: The same for CutMix.
         num_classes: None is the module's.
+        prob: The probability that a batch is mixed at all.
+        switch_prob: The probability of CutMix, where both are on.
+        label_smoothing: The share of each label that is spread over all the classes, mixed or not.
 
     Example:
         >>> Mix(num_classes=3)([(torch.ones(3, 8, 8), 0), (torch.zeros(3, 8, 8), 2)])[1].shape
         torch.Size([2, 3])
     """
 
-    random: ClassVar[bool] = True
     moves: ClassVar[bool] = True
     mixup_alpha: float = 0.2
     cutmix_alpha: float = 1.0
     num_classes: int | None = None
+    prob: float = 1.0
+    switch_prob: float = 0.5
+    label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
         if self.mixup_alpha <= 0 and self.cutmix_alpha <= 0:
             raise OptionError("Mix needs mixup_alpha or cutmix_alpha above 0.")
+        for name in ("prob", "switch_prob", "label_smoothing"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise OptionError(f"Mix needs a {name} from 0 to 1, not {getattr(self, name)!r}.")
 
     def for_split(self, training: bool, num_classes: int | None, ignore_index: int) -> Collate:
         return replace(self, num_classes=self.num_classes or num_classes) if training else Collate()
@@ -275,12 +290,61 @@ class Mix(Collate):
             raise OptionError(f"Mix needs the fields image and label, but the batch has {list(batch)}.")
         if MASK in batch or CONDITIONING in batch:
             raise OptionError("Mix would mix the images but not their masks or conditioning images. Leave those out.")
-        if not isinstance(batch[IMAGE], torch.Tensor):
-            raise OptionError("Mix needs images of one size, as tensors. End the transform in a fixed size.")
-        alphas = (v2.MixUp, self.mixup_alpha), (v2.CutMix, self.cutmix_alpha)
-        mixers = [mixer(alpha=float(alpha), num_classes=self.num_classes) for mixer, alpha in alphas if alpha > 0]
-        batch[IMAGE], batch[LABEL] = v2.RandomChoice(mixers)(batch[IMAGE], batch[LABEL])
+        if not isinstance(batch[IMAGE], torch.Tensor) or batch[IMAGE].ndim < 3:
+            raise OptionError("Mix needs one image for each sample, as tensors of one size.")
+        generator = np.random.default_rng(int(torch.randint(1 << 62, ())) if self.seed is None else self.seed)
+        targets = self._targets(batch[LABEL])
+        share = self._mix(batch[IMAGE], generator) if generator.random() < self.prob else 1.0
+        batch[LABEL] = torch.from_numpy(np.float32(share) * targets + np.float32(1 - share) * np.roll(targets, 1, 0))
         return batch
+
+    def _targets(self, labels: Any) -> npt.NDArray[np.float32]:
+        smoothing = np.float32(self.label_smoothing)
+        if isinstance(labels, torch.Tensor) and labels.ndim == 2:
+            # Each column is a choice of its own, so smoothing goes towards a half.
+            return np.asarray(labels.float().numpy() * (1 - smoothing) + smoothing / 2)
+        if not (
+            isinstance(labels, torch.Tensor)
+            and labels.ndim == 1
+            and not labels.is_floating_point()
+            and self.num_classes
+        ):
+            raise OptionError("Mix needs a row of numbers for each label, or a class index and num_classes.")
+        if not 0 <= labels.min() <= labels.max() < self.num_classes:
+            raise OptionError(
+                f"Mix has num_classes={self.num_classes}, but labels from {labels.min()} to {labels.max()}."
+            )
+        targets = np.full((len(labels), self.num_classes), smoothing / self.num_classes, np.float32)
+        targets[np.arange(len(labels)), labels.numpy()] += 1 - smoothing
+        return targets
+
+    def _mix(self, images: torch.Tensor, generator: np.random.Generator) -> float:
+        """Gives the share of each image that is still its own."""
+        cuts = self.mixup_alpha <= 0 or (self.cutmix_alpha > 0 and generator.random() < self.switch_prob)
+        alpha = self.cutmix_alpha if cuts else self.mixup_alpha
+        share = float(generator.beta(alpha, alpha))
+        floats = images if images.dtype == torch.float32 else images.float()
+        if cuts:
+            share = _cut_mix(floats.numpy(), share, generator)
+        else:
+            in_memory_order = floats if floats.is_contiguous() else floats.movedim(1, -1)
+            mix_with_previous(in_memory_order.view(len(floats), -1).numpy(), share)
+        if floats is not images:
+            images.copy_(floats if images.is_floating_point() else floats.round_())
+        return share
+
+
+def _cut_mix(images: npt.NDArray[np.float32], share: float, generator: np.random.Generator) -> float:
+    sides, box = images.shape[-2:], []
+    for side in sides:
+        centre, length = int(generator.integers(side)), int(side * math.sqrt(1 - share))
+        box.append(slice(max(centre - length // 2, 0), centre + (length + 1) // 2))
+    patches = images[..., box[0], box[1]]
+    last = patches[-1].copy()
+    for at in reversed(range(1, len(patches))):
+        patches[at] = patches[at - 1]
+    patches[0] = last
+    return 1 - math.prod(patches.shape[-2:]) / math.prod(sides)
 
 
 def _is_text(value: object) -> bool:

@@ -133,6 +133,7 @@ class Options:
     kinds: Mapping[str, KindName] | None = _option(
         None, 'The kind of a field, by name: "value" for one that need not move with the image.', _kinds, rereads=True
     )
+    fuse: bool = _option(True, "False runs every transform unchanged, to compare with the fused path.", _FLAG)
     channels_last: bool = _option(False, "Batches in channels-last memory format, instead of contiguous.", _FLAG)
     normalize_on_device: bool = _option(
         False, "Ship bytes to the accelerator, and convert and normalise them there.", _FLAG

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # older versions ask their server
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(

@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 import torch
+from scipy import stats
 from torchvision.transforms import v2
 
 from datamodules import DatasetDataModule
 from datamodules.collate import CenterCrop, Collate, Concatenate, Mix, Pad
+from datamodules.system.seeding import reseed
 from tests.data import TO_FLOAT, class_folders, folder, jpeg, photo, write
 
 SAMPLES = [
@@ -90,6 +93,53 @@ def test_mix_is_seeded_and_for_training_only(tmp_path):
     assert next(iter(module.val_dataloader()))[1].dtype == torch.int64
 
 
+def _mixed(mix, dtype=torch.float32, count=5):
+    """Each image is flat, at 50 times its label."""
+    return mix([(torch.full((3, 40, 50), 50 * label, dtype=dtype), label) for label in range(count)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bfloat16])
+@pytest.mark.parametrize("switch_prob", [0, 1])
+def test_mixed_labels_say_what_is_in_the_images(dtype, switch_prob):
+    torch.manual_seed(0)
+    for _ in range(20):
+        images, labels = _mixed(Mix(1, 1, 5, switch_prob=switch_prob), dtype)
+        assert images.dtype == dtype
+        torch.testing.assert_close(images.float().mean((1, 2, 3)), labels @ torch.arange(5.0) * 50, atol=0.51, rtol=0)
+
+
+def test_mixing_follows_timms_distribution():
+    from timm.data import Mixup
+
+    settings = {"mixup_alpha": 0.8, "cutmix_alpha": 1.0, "prob": 0.7, "switch_prob": 0.3, "label_smoothing": 0.1}
+    reseed(0)
+    images, timms = (
+        torch.stack([torch.full((3, 40, 50), 50.0 * label) for label in range(2)]),
+        Mixup(num_classes=4, **settings),
+    )
+    ours = [_mixed(Mix(num_classes=4, **settings), count=2) for _ in range(1500)]
+    theirs = [timms(images.clone(), torch.arange(2)) for _ in range(1500)]
+    for summary in (lambda batch: batch[1][0, 0], lambda batch: batch[1][0, 3], lambda batch: batch[0][0].std()):
+        samples = ([round(float(summary(batch)), 4) for batch in batches] for batches in (ours, theirs))
+        assert stats.ks_2samp(*samples).pvalue > 0.001
+
+
+def test_mix_stays_on_the_fused_path_and_leaves_the_callers_data_alone(tmp_path):
+    module = folder(class_folders(tmp_path), collate_fn=Mix(1, 1))
+    loader, state = module.train_dataloader(), torch.get_rng_state()
+    assert loader.path.startswith("fused")
+    turned = module.with_options(channels_last=True).train_dataloader()
+    for batch, other in zip(loader, turned, strict=True):
+        assert torch.equal(batch["image"], other["image"])
+    assert torch.equal(state, torch.get_rng_state())
+    data = torch.rand(8, 3, 6, 6), torch.arange(8)
+    before = data[0].clone()
+    list(
+        DatasetDataModule(data, collate_fn=Mix(1, 1), train_transform=[], shuffle=False, val_split=0).train_dataloader()
+    )
+    assert torch.equal(data[0], before)
+
+
 def test_a_function_gets_tuples_and_may_return_a_generator(tmp_path):
     module = folder(
         class_folders(tmp_path, 3),
@@ -102,7 +152,7 @@ def test_a_function_gets_tuples_and_may_return_a_generator(tmp_path):
 
 
 def test_channels_last_survives_workers(tmp_path):
-    transform = [v2.Resize((64, 64)), v2.RandAugment(), *TO_FLOAT]
+    transform = [v2.Resize((64, 64)), v2.JPEG((30, 90)), *TO_FLOAT]
     module = folder(class_folders(tmp_path), train_transform=transform)
     plain, last = (
         next(iter(module.with_options(channels_last=each).train_dataloader()))["image"] for each in (False, True)

@@ -1,4 +1,4 @@
-# root/<class>/..., root/{train,val,test}/<class>/..., or a flat folder for prediction.
+# root/<class>/..., root/{train,val,test}/<class>/..., or a flat folder without labels.
 defaults:
   - common/options@_here_
   - _self_

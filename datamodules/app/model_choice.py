@@ -88,6 +88,8 @@ class _Facts:
 
     @cached_property
     def model_name(self) -> str:
+        if models.has_views(self._batch.get(IMAGE)):
+            return models.SimCLR.__name__
         kinds = models.Segmenter, models.ImageToImage, models.Classifier, models.Contrastive
         suitable = [kind.__name__ for kind in kinds if kind.needs in self._batch]
         if IMAGE not in self._batch or not suitable:
@@ -99,7 +101,8 @@ class _Facts:
 
     @property
     def in_channels(self) -> int:
-        if not isinstance(images := self._batch[IMAGE], torch.Tensor) or images.ndim != 4:
+        images = self._batch[IMAGE][0] if models.has_views(self._batch[IMAGE]) else self._batch[IMAGE]
+        if not isinstance(images, torch.Tensor) or images.ndim != 4:
             raise OptionError(
                 "The images do not stack into one tensor. End the transform in a fixed size and a tensor."
             )

@@ -2,10 +2,9 @@
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
 from datamodules.kernel.bits import Bytes, bits_at
-from datamodules.system.jit import jit
+from datamodules.system.jit import inline, inner, jit
 
 Tables = npt.NDArray[np.uint16]
 
@@ -45,7 +44,7 @@ def read_tables(segments: Bytes) -> tuple[Tables, Tables]:
     return codes, jumps
 
 
-@jit(nogil=True)
+@inner()
 def _find_jumps(codes: Tables, jumps: Tables) -> None:
     """`jumps[(1 << width) + bits]` passes all the codes within `width` bits. Wide ones build on narrow ones."""
     for width in range(1, _WIDTH + 1):
@@ -63,21 +62,21 @@ def _find_jumps(codes: Tables, jumps: Tables) -> None:
     jumps[_SIZE + bits :] = _NO_JUMP * _STEP
 
 
-@njit(forceinline=True)
+@inline()
 def _jump(code: int) -> int:
     """Over one AC code, and the value's bits that follow it."""
     zeros, size = code >> 4 & 15, code & 15
     return (code >> 8) + size + _STEP * (zeros + 1 if size or zeros == 15 else _END_OF_BLOCK)
 
 
-@njit(forceinline=True)
+@inline()
 def code_at(codes: Tables, table: int, bits: np.uint64) -> int:
     """The length of the code that these bits start with, times 256, plus its symbol; 0 if there is no such code."""
     long = np.int64(bits >> np.uint64(48)) - _FIRST_LONG
     return int(np.int64(codes[np.uint64(table), np.uint64(_SIZE + long if long >= 0 else np.int64(bits >> _INDEX))]))
 
 
-@njit(forceinline=True)
+@inline()
 def block_end(stream: Bytes, position: int, bits: np.uint64, codes: Tables, jumps: Tables, table: int) -> int:
     """The position after the AC codes that start at this one with `bits`, or -1 if they are damaged."""
     done = 1

@@ -5,13 +5,12 @@ last row. Stepping over them costs far less. A unit is JPEG's MCU: the blocks th
 """
 
 import numpy as np
-from numba import njit
 
 from datamodules.decode.huffman import LONGEST_BLOCK, block_end, code_at, read_tables
 from datamodules.decode.jpeg_markers import END_OF_IMAGE, RESTART
 from datamodules.kernel.bits import Bytes, bits_at, leading_zeros, put_word, word_at
 from datamodules.kernel.geometry import Indices
-from datamodules.system.jit import jit
+from datamodules.system.jit import inline, inner, jit
 
 _DC_SIZES = 13
 # A block's DC value is stored as a difference from the last, so it is written anew, with its size as a code of 4 bits.
@@ -69,7 +68,7 @@ def cut(
     return _stuffed(header, out[: written >> 3]) if len(bounds) else out[:0]
 
 
-@njit(forceinline=True)
+@inline()
 def _end_within(box: tuple[int, ...], across: int, end: int) -> int:
     """The number after that of the box's last unit before `end`, or 0 if it has none."""
     top, left, bottom, right = box
@@ -78,20 +77,20 @@ def _end_within(box: tuple[int, ...], across: int, end: int) -> int:
     return row * across + column if row >= top else 0
 
 
-@njit(forceinline=True)
+@inline()
 def _value(bits: np.uint64, size: int) -> int:
     """The number in the first `size` bits, which is negative if they start with 0."""
     plain = np.int64(bits >> np.uint64(48)) >> 16 - size
     return int(plain - ((1 << size) - 1 & ~(np.int64(bits) >> 63)))
 
 
-@njit(forceinline=True)
+@inline()
 def _dc_bits(value: int) -> tuple[np.uint64, int]:
     size = 64 - leading_zeros(abs(value))
     return np.uint64(size << size | (value - (value < 0)) & (1 << size) - 1) << np.uint64(60 - size), 4 + size
 
 
-@njit(forceinline=True)
+@inline()
 def _write(out: Bytes, pending: np.uint64, written: int, bits: np.uint64, count: int) -> tuple[np.uint64, int]:
     """Add the first `count` of `bits`. `pending` starts with the bits of the last byte, which is not yet full."""
     word = pending | (bits & ~(~np.uint64(0) >> np.uint64(count))) >> np.uint64(written & 7)
@@ -99,7 +98,7 @@ def _write(out: Bytes, pending: np.uint64, written: int, bits: np.uint64, count:
     return word << np.uint64((written & 7) + count & ~7), written + count
 
 
-@jit(nogil=True)
+@inner()
 def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Indices]:
     """The first intervals without their markers or the 0 after each 255, and their bounds; none if some are missing."""
     stream, bounds = np.empty(len(scan) + 2 * LONGEST_BLOCK, np.uint8), np.zeros(intervals + 1, np.int64)
@@ -120,7 +119,7 @@ def _unstuffed(scan: Bytes, intervals: int) -> tuple[Bytes, Indices]:
     return stream, bounds
 
 
-@jit(nogil=True)
+@inner()
 def _stuffed(header: Bytes, stream: Bytes) -> Bytes:
     file = np.empty(len(header) + 2 * len(stream) + 2, np.uint8)
     for size in range(len(header)):
@@ -133,7 +132,7 @@ def _stuffed(header: Bytes, stream: Bytes) -> Bytes:
     return file[: size + 2]
 
 
-@njit(forceinline=True)
+@inline()
 def _copy_to_255(source: Bytes, at: int, target: Bytes, size: int) -> tuple[int, int]:
     """Copy up to the next byte of 255, or to the end, and say where that leaves both."""
     while at + 8 <= len(source):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from datamodules.kernel.bits import Bytes
-from datamodules.system.jit import jit
+from datamodules.system.jit import inline, inner, jit
 
 HUFFMAN_TABLES, END_OF_IMAGE, START_OF_SCAN, RESTART_INTERVAL, RESTART = 0xC4, 0xD9, 0xDA, 0xDD, 0xD0
 
@@ -35,7 +35,7 @@ def ends_cleanly(data: Bytes, at: int, one_scan: bool) -> bool:
     return False
 
 
-@jit()
+@inner()
 def _next_marker(data: Bytes, at: int) -> int:
     while at + _STRETCH < len(data):
         found = False
@@ -49,7 +49,7 @@ def _next_marker(data: Bytes, at: int) -> int:
     return at
 
 
-@jit(forceinline=True)
+@inline()
 def _is_marker(first: int, second: int) -> bool:
     """Within a scan, 255 may be followed by a 0, by more padding, or by a restart."""
     return (first == 255) & (second != 0) & (second != 255) & (second & 0xF8 != RESTART)

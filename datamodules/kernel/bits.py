@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 
 from datamodules.kernel.simd import address, intrinsic
+from datamodules.system.jit import inline
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -42,7 +43,7 @@ def leading_zeros(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), emit
 
 
-@njit(forceinline=True)
+@inline()
 def bits_at(data: Bytes, position: int) -> np.uint64:
     """The bits from this one on, at the top of a word: at least 57 of them."""
     word: np.uint64 = word_at(data, position >> 3)

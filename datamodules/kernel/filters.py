@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.kernel.geometry import FILL, Axis, Indices
-from datamodules.system.jit import jit
+from datamodules.system.jit import inner
 
 Weights = npt.NDArray[np.float32]
 
@@ -21,7 +21,7 @@ class Filter(IntEnum):
     LANCZOS = 3
 
 
-@jit(nogil=True, error_model="numpy")
+@inner(error_model="numpy")
 def taps(axis: Axis, radius: int, reduction: int) -> tuple[Indices, Weights]:
     """For each pick, the first stored pixel that it reads, and the weights of that pixel and the next ones.
 
@@ -53,7 +53,7 @@ def taps(axis: Axis, radius: int, reduction: int) -> tuple[Indices, Weights]:
     return first, weights
 
 
-@jit(nogil=True, error_model="numpy")
+@inner(error_model="numpy")
 def _nearest(axis: Axis) -> tuple[Indices, Weights]:
     source, picks = axis.source, axis.picks
     chosen = source
@@ -73,7 +73,7 @@ def _nearest(axis: Axis) -> tuple[Indices, Weights]:
     return first, weights
 
 
-@jit(nogil=True, error_model="numpy")
+@inner(error_model="numpy")
 def _weight(radius: int, distance: float) -> float:
     if distance >= radius:
         return 0.0

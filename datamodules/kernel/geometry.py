@@ -11,32 +11,41 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from datamodules.system.hashing import Hashes, scramble
-from datamodules.system.jit import jit
+from datamodules.system.hashing import Hashes, scramble, uniform
+from datamodules.system.jit import inline, inner, jit
 
 Indices = npt.NDArray[np.int64]
-StepTable = npt.NDArray[np.float64]  # a row for each step: its Move, its number in the transform, five arguments
+StepTable = npt.NDArray[np.float64]  # a row for each step: its Move, its number, two filters, then its arguments
 Windows = npt.NDArray[np.int64]  # for each sample and step, the columns below
 
-STEP_WIDTH = 7
-# A step resizes its input to HEIGHT and WIDTH, or else takes so many rows and columns of it, from TOP and LEFT on. DOWN
-# and ACROSS are -1 where it goes backwards, and PADDING says what lies outside the input.
-HEIGHT, WIDTH, RESIZES, TOP, LEFT, DOWN, ACROSS, PADDING = range(8)
-WINDOW_WIDTH = 8
+FIRST_ARGUMENT, LEAST_ARGUMENTS = 4, 5
+# A step resizes its input to HEIGHT and WIDTH with a FILTER, or else takes so many rows and columns of it, from TOP and
+# LEFT on. DOWN and ACROSS are -1 where it goes backwards, and PADDING says what lies outside the input.
+HEIGHT, WIDTH, RESIZES, FILTER, TOP, LEFT, DOWN, ACROSS, PADDING = range(9)
+WINDOW_WIDTH = 9
 FILL = -1  # the index of a padded row or column
+_FILTER_DRAW = 100  # beyond the draws of a random area, which has the same number as its resize
 
 
 class Move(IntEnum):
     RESIZE = 0  # height, width
     RESIZE_SHORTER = 1  # the shorter side, the most for the longer side or 0
     RESIZE_TO_COVER = 2  # height, width
-    CENTER_CROP = 3  # height, width
-    RANDOM_CROP = 4  # height, width
-    RANDOM_AREA = 5  # least and most share of the area, least and most aspect ratio
-    PAD = 6  # left, top, right, bottom, Padding
-    PAD_TO_FIT = 7  # height, width
-    FLIP_COLUMNS = 8  # probability
-    FLIP_ROWS = 9  # probability
+    RANDOM_SHORTER = 3  # the least for the shorter side, and one more than the most
+    SHORTER_OF_SEVERAL = 4  # the most for the longer side or 0, a count, and so many lengths for the shorter
+    JITTER_SCALE = 5  # the height and width to fit into, and the least and most factor
+    CENTER_CROP = 6  # height, width, whether half a pixel is rounded down and not to even
+    RANDOM_CROP = 7  # height, width
+    RANDOM_AREA = 8  # least and most share of the area, least and most aspect ratio
+    PAD = 9  # left, top, right, bottom, Padding
+    PAD_TO_FIT = 10  # height, width
+    ZOOM_OUT = 11  # least and most factor, probability
+    FLIP_COLUMNS = 12  # probability
+    FLIP_ROWS = 13  # probability
+    STAY = 14
+
+
+LAST_RESIZE = Move.JITTER_SCALE  # the moves up to this one resize
 
 
 class Padding(IntEnum):
@@ -64,22 +73,24 @@ def draw(steps: StepTable, sizes: Indices, seeds: Hashes) -> Windows:
             raise ValueError("the image is empty")
         for index in range(len(steps)):
             move = int(steps[index, 0])
-            a, b, c, d = steps[index, 2], steps[index, 3], steps[index, 4], steps[index, 5]
+            arguments = steps[index, FIRST_ARGUMENT:]
+            a, b, c, d = arguments[0], arguments[1], arguments[2], arguments[3]
             key = scramble(np.uint64(steps[index, 1]), seeds[sample])
             window = windows[sample, index]
             window[DOWN] = window[ACROSS] = 1
-            if move == Move.RESIZE or move == Move.RESIZE_SHORTER or move == Move.RESIZE_TO_COVER:
+            if move <= LAST_RESIZE:
                 window[RESIZES] = 1
-                height, width = _resized(move, height, width, int(a), int(b))
+                window[FILTER] = steps[index, 2 if uniform(key, _FILTER_DRAW) < 0.5 else 3]
+                height, width = _resized(move, height, width, arguments, uniform(key, 0))
             elif move == Move.FLIP_COLUMNS:
-                if _uniform(key, 0) < a:
+                if uniform(key, 0) < a:
                     window[LEFT], window[ACROSS] = width - 1, -1
             elif move == Move.FLIP_ROWS:
-                if _uniform(key, 0) < a:
+                if uniform(key, 0) < a:
                     window[TOP], window[DOWN] = height - 1, -1
-            else:
+            elif move != Move.STAY:
                 window[TOP], window[LEFT], height, width = _box(move, height, width, a, b, c, d, key)
-                window[PADDING] = int(steps[index, 6])
+                window[PADDING] = int(arguments[4])
             window[HEIGHT], window[WIDTH] = height, width
     return windows
 
@@ -92,38 +103,49 @@ def draw_one(steps: StepTable, height: int, width: int, seed: np.uint64) -> Wind
     return draw(steps, sizes, seeds)
 
 
-@jit(nogil=True)
-def plan(windows: Windows, height: int, width: int) -> tuple[Axis, Axis]:
-    """The rows and the columns of one image after its windows. One may resize, and none before it may pad."""
+@inner()
+def plan(windows: Windows, height: int, width: int) -> tuple[Axis, Axis, int]:
+    """The rows, columns and filter of one image after its windows. One may resize, and none before it may pad."""
     source_rows, source_columns = _count(height), _count(width)
     rows, columns = source_rows, source_columns
-    resized_height, resized_width = height, width
+    resized_height, resized_width, filter = height, width, 0
     for step in range(len(windows)):
         height, width, padding = windows[step, HEIGHT], windows[step, WIDTH], windows[step, PADDING]
         if windows[step, RESIZES]:
-            resized_height, resized_width = height, width
+            resized_height, resized_width, filter = height, width, windows[step, FILTER]
             source_rows, source_columns = rows, columns
             rows, columns = _count(resized_height), _count(resized_width)
         else:
             rows = _window(rows, windows[step, TOP], height, windows[step, DOWN], padding)
             columns = _window(columns, windows[step, LEFT], width, windows[step, ACROSS], padding)
-    return Axis(source_rows, resized_height, rows), Axis(source_columns, resized_width, columns)
+    return Axis(source_rows, resized_height, rows), Axis(source_columns, resized_width, columns), filter
 
 
-@jit(nogil=True)
-def _resized(move: int, height: int, width: int, a: int, b: int) -> tuple[int, int]:
+@inner()
+def _resized(move: int, height: int, width: int, arguments: StepTable, chance: float) -> tuple[int, int]:
+    a, b = int(arguments[0]), int(arguments[1])
     if move == Move.RESIZE:
         return a, b
     if move == Move.RESIZE_TO_COVER:
         scale = max(a / height, b / width)
         return max(a, round(height * scale)), max(b, round(width * scale))
+    if move == Move.SHORTER_OF_SEVERAL:
+        scale = arguments[2 + int(chance * b)] / min(height, width)
+        scale = min(scale, a / max(height, width)) if a else scale
+        return max(1, int(height * scale)), max(1, int(width * scale))
+    if move == Move.JITTER_SCALE:  # torchvision reckons this one in single precision
+        factor = np.float32(arguments[2] + chance * (arguments[3] - arguments[2]))
+        single = np.float32(min(a / height, b / width)) * factor
+        return max(1, int(np.float32(height) * single)), max(1, int(np.float32(width) * single))
+    if move == Move.RANDOM_SHORTER:
+        a, b = a + int(chance * (b - a)), 0
     short, long = a, int(a * max(height, width) / min(height, width))
     if b and long > b:
         short, long = max(1, int(b * short / long)), b
     return (long, short) if width <= height else (short, long)
 
 
-@jit(nogil=True)
+@inner()
 def _box(
     move: int, height: int, width: int, a: float, b: float, c: float, d: float, key: np.uint64
 ) -> tuple[int, int, int, int]:
@@ -132,68 +154,71 @@ def _box(
         return _random_area(height, width, a, b, c, d, key)
     if move == Move.PAD:
         return -int(b), -int(a), height + int(b + d), width + int(a + c)
+    if move == Move.ZOOM_OUT:
+        factor = a + (b - a) * uniform(key, 0) if uniform(key, 3) < c else 1.0
+        rows, columns = int(height * factor), int(width * factor)
+        return -int((rows - height) * uniform(key, 1)), -int((columns - width) * uniform(key, 2)), rows, columns
     spare_rows, spare_columns = height - int(a), width - int(b)
     if move == Move.CENTER_CROP:
-        return _centred(spare_rows), _centred(spare_columns), int(a), int(b)
+        return _centred(spare_rows, c != 0), _centred(spare_columns, c != 0), int(a), int(b)
     if move == Move.PAD_TO_FIT:
         top, left = min(spare_rows, 0), min(spare_columns, 0)
         return top, left, height - 2 * top, width - 2 * left
     if spare_rows < 0 or spare_columns < 0:
         raise ValueError("the image is smaller than its RandomCrop; resize it first, or set pad_if_needed=True")
-    return int(_uniform(key, 0) * (spare_rows + 1)), int(_uniform(key, 1) * (spare_columns + 1)), int(a), int(b)
+    return int(uniform(key, 0) * (spare_rows + 1)), int(uniform(key, 1) * (spare_columns + 1)), int(a), int(b)
 
 
-@jit(nogil=True)
-def _centred(spare: int) -> int:
-    return round(spare / 2) if spare >= 0 else -(-spare // 2)
+@inner()
+def _centred(spare: int, floors: bool) -> int:
+    return int(spare / 2) if floors or spare < 0 else round(spare / 2)
 
 
-@jit(nogil=True)
+@inner()
 def _random_area(
     height: int, width: int, least: float, most: float, narrowest: float, widest: float, key: np.uint64
 ) -> tuple[int, int, int, int]:
     for attempt in range(1, 11):
-        area = height * width * (least + (most - least) * _uniform(key, 2 * attempt))
-        ratio = narrowest * (widest / narrowest) ** _uniform(key, 2 * attempt + 1)
+        area = height * width * (least + (most - least) * uniform(key, 2 * attempt))
+        ratio = narrowest * (widest / narrowest) ** uniform(key, 2 * attempt + 1)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
-            top, left = _uniform(key, 0) * (height - rows + 1), _uniform(key, 1) * (width - columns + 1)
+            top, left = uniform(key, 0) * (height - rows + 1), uniform(key, 1) * (width - columns + 1)
             return int(top), int(left), rows, columns
     rows = max(1, round(width / narrowest)) if width / height < narrowest else height
     columns = max(1, round(height * widest)) if width / height > widest else width
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-@jit(nogil=True)
+@inner()
 def _window(indices: Indices, start: int, length: int, direction: int, padding: int) -> Indices:
     size = len(indices)
     if start == 0 and length == size and direction == 1:
         return indices
     window = np.empty(length, np.int64)
     for offset in range(length):
-        at = start + direction * offset
-        if not 0 <= at < size:
-            if padding == Padding.CONSTANT:
-                window[offset] = FILL
-                continue
-            if padding == Padding.EDGE or size == 1:
-                at = min(max(at, 0), size - 1)
-            elif padding == Padding.REFLECT:
-                at = size - 1 - abs(at % (2 * size - 2) - (size - 1))
-            else:
-                at = min(at % (2 * size), (-at - 1) % (2 * size))
-        window[offset] = indices[at]
+        at = padded_index(start + direction * offset, size, padding)
+        window[offset] = FILL if at == FILL else indices[at]
     return window
 
 
-@jit(nogil=True)
+@inline()
+def padded_index(at: int, size: int, padding: int) -> int:
+    """The pixel that stands at a place which may lie outside an axis, or FILL."""
+    if 0 <= at < size:
+        return at
+    if padding == Padding.CONSTANT:
+        return FILL
+    if padding == Padding.EDGE or size == 1:
+        return min(max(at, 0), size - 1)
+    if padding == Padding.REFLECT:
+        return size - 1 - abs(at % (2 * size - 2) - (size - 1))
+    return min(at % (2 * size), (-at - 1) % (2 * size))
+
+
+@inner()
 def _count(length: int) -> Indices:
     indices = np.empty(length, np.int64)
     for index in range(length):
         indices[index] = index
     return indices
-
-
-@jit(nogil=True)
-def _uniform(key: np.uint64, number: int) -> float:
-    return float(scramble(np.uint64(number), key) >> np.uint64(11)) * 2.0**-53

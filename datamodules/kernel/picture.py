@@ -35,6 +35,14 @@ class Picture(NamedTuple):
         return offset, *self.pixels.shape, *self.size, self.reduction, *self.corner, *self.original
 
 
+def stacked_layouts(pixels: npt.NDArray[np.uint8], rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    """The kernel's `layouts` for some rows of N×H×W×C pixels."""
+    layouts = np.empty((len(rows), LAYOUT_WIDTH), np.int64)
+    layouts[:] = Picture.of(pixels[0]).layout()
+    layouts[:, 0] = rows * pixels[0].size
+    return layouts
+
+
 def as_image(pixels: Pixels) -> Image.Image:
     # Pillow would share one-channel memory, which may be the cache's, with code that draws on the image.
     return Image.fromarray(pixels[..., 0].copy() if pixels.shape[2] == 1 else pixels)

@@ -6,7 +6,6 @@ blend that line's pixels into three planes, then round, scale and store them.
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Weights, taps
@@ -26,20 +25,17 @@ from datamodules.kernel.simd import (
     store_planes,
     whole_levels,
 )
-from datamodules.system.jit import jit
-
-Floats = npt.NDArray[np.float32]
+from datamodules.kernel.store import MIX, PAD_WITH, Floats, image_shape, mix, store_run
+from datamodules.system.jit import inline, inner, jit
 
 # The columns of `layouts`, which has a row for each picture in `memory`.
 OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LEFT = range(9)
-# The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
-PAD_WITH, MIX, SCALE, SHIFT = range(4)
 
 
 @jit(nogil=True, error_model="numpy")
 def render(
     windows: Windows,
-    radius: int,
+    blends: bool,
     colours: Floats,
     memory: Bytes,
     layouts: Indices,
@@ -47,9 +43,9 @@ def render(
     out: npt.NDArray[np.generic],
     interleaved: bool,
 ) -> None:
-    """Render picture `i` with `windows[i]` into `out[slots[i]]`; `out` is N×H×W×C if interleaved, else N×C×H×W."""
-    height, width = (out.shape[1], out.shape[2]) if interleaved else (out.shape[2], out.shape[3])
-    depth = out.shape[3] if interleaved else out.shape[1]
+    """Render picture `i` with `windows[i]` into `out[slots[i]]`. Unless it `blends`, a resize takes the nearest."""
+    shape = image_shape(out, interleaved)
+    _, height, width = shape
     stride = -(-width // PIXELS) * PIXELS
     planes = np.zeros(3 * stride, np.float32)
     padded = np.empty(width, np.int64)  # the columns that are padding
@@ -57,7 +53,8 @@ def render(
     mixed = colours[MIX, 0] != 0
     for index in range(len(layouts)):
         layout = layouts[index]
-        rows, columns = plan(windows[index], layout[HEIGHT], layout[WIDTH])
+        rows, columns, filter = plan(windows[index], layout[HEIGHT], layout[WIDTH])
+        radius = filter if blends else 0
         if len(rows.picks) != height or len(columns.picks) != width or not 0 <= slots[index] < len(out):
             raise ValueError("the picture does not fit its place in the batch")
         channels = layout[CHANNELS]
@@ -96,26 +93,21 @@ def render(
                 for pad in range(pads):
                     _pad(planes, stride, padded[pad], colours)
             if mixed and channels == 3:
-                _mix(planes, stride, colours)
+                mix(planes, stride, colours)
             apart = stride if channels == 3 and not mixed else 0
-            at = slots[index] * depth * height * width
-            if interleaved and depth == 3:
-                _store_interleaved(planes, apart, colours, flat, at + y * width * 3, width)
-            else:
-                for channel in range(depth):
-                    _store(planes, channel * apart, colours, channel, flat, at + (channel * height + y) * width, width)
+            store_run(planes, apart, width, colours, flat, shape, interleaved, slots[index], y * width)
 
 
 @jit()  # too brief to be worth passing the GIL around
-def extent(windows: Windows, radius: int, height: int, width: int, reduction: int) -> Box:
+def extent(windows: Windows, height: int, width: int, reduction: int) -> Box:
     """The stored pixels that it takes to make one result."""
-    rows, columns = plan(windows, height, width)
+    rows, columns, radius = plan(windows, height, width)
     top, bottom = _reach(*taps(rows, radius, reduction))
     left, right = _reach(*taps(columns, radius, reduction))
     return top, left, bottom, right
 
 
-@jit(nogil=True)
+@inner()
 def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
     low = high = first[0]
     for value in first:
@@ -123,7 +115,7 @@ def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
     return low, high + weights.shape[1]
 
 
-@jit(nogil=True)
+@inner()
 def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: int) -> tuple[Indices, Floats]:
     """Each output pixel's start in the line, and its weights laid out as `_blend_columns` loads them."""
     count = weights.shape[1]
@@ -137,7 +129,7 @@ def _spread(lefts: Indices, weights: Weights, left: int, channels: int, stride: 
     return starts, spread
 
 
-@njit(forceinline=True)
+@inline()
 def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, span: int) -> None:
     count = weights.shape[1]
     # A vector may reach past the end of the span, but not past the end of the memory.
@@ -153,7 +145,7 @@ def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int,
         _blend_tail(memory, start, pitch, weights, y, line, x, span)
 
 
-@jit(nogil=True)
+@inner()
 def _blend_tail(
     memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, x: int, span: int
 ) -> None:
@@ -166,7 +158,7 @@ def _blend_tail(
     store(line, x, total)
 
 
-@njit(forceinline=True)
+@inline()
 def _blend_columns(
     line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
 ) -> None:
@@ -179,7 +171,7 @@ def _blend_columns(
         store_planes(planes, x, stride, whole_levels(total))
 
 
-@njit(forceinline=True)
+@inline()
 def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
     for channel in range(3):
         planes[channel * stride + x] = colours[PAD_WITH, channel]
@@ -188,7 +180,7 @@ def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
 
 
-@jit(nogil=True)
+@inner()
 def _middle_run(lefts: Indices) -> tuple[int, int, int]:
     """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
     start = end = len(lefts) // 2
@@ -200,7 +192,7 @@ def _middle_run(lefts: Indices) -> tuple[int, int, int]:
     return start, end + 1, direction
 
 
-@njit(forceinline=True)
+@inline()
 def _copy_row(
     memory: Bytes, start: int, lefts: Indices, run: tuple[int, int, int], channels: int, planes: Floats, stride: int
 ) -> None:
@@ -217,33 +209,3 @@ def _copy_row(
         x = outside if outside < first else outside + end - first
         for channel in range(channels):
             planes[np.uint64(channel * stride + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]
-
-
-@njit(forceinline=True)
-def _mix(planes: Floats, stride: int, colours: Floats) -> None:
-    red, green, blue = colours[MIX, 0], colours[MIX, 1], colours[MIX, 2]
-    for x in range(stride):
-        others = green * planes[np.uint64(stride + x)] + blue * planes[np.uint64(2 * stride + x)]
-        value = np.rint(red * planes[x] + others)
-        planes[x] = value - np.float32(1 << 24) * (value >= 1 << 23)  # a mask's three bytes have a sign
-
-
-@njit(forceinline=True)
-def _store(
-    planes: Floats, start: int, colours: Floats, channel: int, out: npt.NDArray[np.generic], at: int, width: int
-) -> None:
-    scale, shift = colours[SCALE, channel], colours[SHIFT, channel]
-    for x in range(width):
-        out[np.uint64(at + x)] = planes[np.uint64(start + x)] * scale + shift
-
-
-@njit(forceinline=True)
-def _store_interleaved(
-    planes: Floats, apart: int, colours: Floats, out: npt.NDArray[np.generic], at: int, width: int
-) -> None:
-    scale = colours[SCALE, 0], colours[SCALE, 1], colours[SCALE, 2]
-    shift = colours[SHIFT, 0], colours[SHIFT, 1], colours[SHIFT, 2]
-    for x in range(width):
-        out[np.uint64(at + 3 * x)] = planes[x] * scale[0] + shift[0]
-        out[np.uint64(at + 3 * x + 1)] = planes[np.uint64(apart + x)] * scale[1] + shift[1]
-        out[np.uint64(at + 3 * x + 2)] = planes[np.uint64(2 * apart + x)] * scale[2] + shift[2]

@@ -1,9 +1,10 @@
-"""A vector of 32 floats for Numba, which does not vectorise work on interleaved pixels by itself.
+"""Vectors for Numba, which does not vectorise work on interleaved pixels, or over a filter's taps, by itself.
 
 LLVM lowers the vector to whatever the CPU has (AVX-512, AVX2, SSE or NEON). Indices count elements of
 one-dimensional arrays, and are checked under NUMBA_BOUNDSCHECK=1 like any other.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 LANES = 32
+WEIGHT_BITS = 24  # as in Pillow's blur
 PIXELS = 8  # to a vector, each as three channels and a spare lane
 # Where each pixel stands in a vector. In this order, parting them into planes keeps each in its half of a register.
 PLACES = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -56,8 +58,28 @@ def _shuffle(builder: Any, first: Any, second: Any, picks: range | list[int]) ->
 
 
 def _call(builder: Any, name: str, vectors: Any) -> Any:
-    kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), vectors)
+    vector = vectors[0].type
+    kind = ir.FunctionType(vector, [vector] * len(vectors))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{vector.count}f32")
+    return builder.call(function, vectors)
+
+
+def _floats(values: Sequence[float]) -> Any:
+    return ir.VectorType(ir.FloatType(), len(values))([float(each) for each in values])
+
+
+def _repeated(builder: Any, value: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, count)(None), value, ir.IntType(32)(0))
+    return _shuffle(builder, one, one, [0] * count)
+
+
+def _as_bytes(builder: Any, levels: Any) -> Any:
+    """Cut to whole levels from 0 to 255. In this form, LLVM finds the CPU's saturating instructions."""
+    count = levels.type.count
+    whole = builder.fptosi(levels, ir.VectorType(ir.IntType(32), count))
+    for comparison, bound in ((">", whole.type([0] * count)), ("<", whole.type([255] * count))):
+        whole = builder.select(builder.icmp_signed(comparison, whole, bound), whole, bound)
+    return builder.trunc(whole, ir.VectorType(ir.IntType(8), count))
 
 
 @intrinsic
@@ -65,8 +87,7 @@ def repeat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        one = builder.insert_element(_VECTOR(None), args[0], ir.IntType(32)(0))
-        return _shuffle(builder, one, one, [0] * LANES)
+        return _repeated(builder, args[0], LANES)
 
     return _lanes(types.float32), emit
 
@@ -161,3 +182,79 @@ def store_planes(_: Any, planes: Any, index: Any, stride: Any, vector: Any) -> A
             builder.store(plane, address(context, builder, planes, args[0], at, PIXELS)[0], align=1)
 
     return types.void(planes, types.intp, types.intp, _lanes), emit
+
+
+@intrinsic
+def convolve(_: Any, source: Any, target: Any, index: Any, step: Any, weights: Any) -> Any:
+    """Write 32 bytes, each a weighted sum of the source's at its own place and at multiples of `step` to both sides.
+
+    The weights start with the middle one, and are in units of 2**-WEIGHT_BITS.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        shorts, words = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(32), LANES)
+
+        def levels(at: Any) -> Any:
+            return builder.zext(_load(context, builder, source, args[0], at, LANES), shorts)
+
+        def weighted(values: Any, tap: Any) -> Any:
+            weight = _load(context, builder, weights, args[4], tap, 1)
+            return builder.mul(builder.zext(values, words), _shuffle(builder, weight, weight, [0] * LANES))
+
+        middle, step, half = args[2], args[3], words([1 << (WEIGHT_BITS - 1)] * LANES)
+        total = cgutils.alloca_once_value(builder, builder.add(weighted(levels(middle), step.type(0)), half))
+        taps = context.make_array(weights)(context, builder, args[4]).nitems
+        with cgutils.for_range(builder, taps, start=step.type(1)) as loop:
+            distance = builder.mul(loop.index, step)
+            pair = builder.add(levels(builder.sub(middle, distance)), levels(builder.add(middle, distance)))
+            builder.store(builder.add(builder.load(total), weighted(pair, loop.index)), total)
+        pointer, vector = address(context, builder, target, args[1], middle, LANES)
+        builder.store(
+            builder.trunc(builder.lshr(builder.load(total), words([WEIGHT_BITS] * LANES)), vector), pointer, align=1
+        )
+
+    return types.void(source, target, types.intp, types.intp, weights), emit
+
+
+def interpolator(polynomials: Sequence[Sequence[float]], bias: float) -> Any:
+    """An intrinsic that blends a square of pixels, each four bytes in a word, into one word.
+
+    Each row and column of the square has a polynomial, highest power first, which gives its weight for a fraction.
+    """
+    side = len(polynomials)
+
+    def weights(builder: Any, fraction: Any, lanes_each: int) -> Any:
+        powers = [
+            _floats([each for each in power for _ in range(lanes_each)]) for power in zip(*polynomials, strict=True)
+        ]
+        total, fractions = powers[0], _repeated(builder, fraction, side * lanes_each)
+        for power in powers[1:]:
+            total = _call(builder, "fmuladd", [total, fractions, power])
+        return total
+
+    def interpolate(_: Any, words: Any, corner: Any, pitch: Any, across: Any, down: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            of_rows, total = weights(builder, args[4], 1), None
+            for row in range(side):
+                at = builder.add(args[1], builder.mul(args[2], args[2].type(row)))
+                levels = builder.bitcast(
+                    _load(context, builder, words, args[0], at, side), ir.VectorType(ir.IntType(8), 4 * side)
+                )
+                levels = builder.uitofp(levels, ir.VectorType(ir.FloatType(), 4 * side))
+                weight = _shuffle(builder, of_rows, of_rows, [row] * 4 * side)
+                total = (
+                    builder.fmul(levels, weight)
+                    if total is None
+                    else _call(builder, "fmuladd", [levels, weight, total])
+                )
+            pixel = builder.fmul(total, weights(builder, args[3], 4))
+            while (count := pixel.type.count) > 4:
+                halves = (
+                    _shuffle(builder, pixel, pixel, half) for half in (range(count // 2), range(count // 2, count))
+                )
+                pixel = builder.fadd(*halves)
+            return builder.bitcast(_as_bytes(builder, builder.fadd(pixel, _floats([bias] * 4))), ir.IntType(32))
+
+        return types.uint32(words, types.intp, types.intp, types.float32, types.float32), emit
+
+    return intrinsic(interpolate)

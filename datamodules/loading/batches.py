@@ -11,7 +11,7 @@ from lightning_utilities import apply_to_collection
 
 from datamodules.collate import Collate
 from datamodules.errors import summarize
-from datamodules.kernel.passes import Output
+from datamodules.kernel.steps import Output
 from datamodules.loading.on_device import marked_unfinished
 from datamodules.loading.samples import Loaded, Samples, Task
 from datamodules.system.hashing import digest
@@ -103,14 +103,14 @@ class BatchMaker:
         elif self.shared and self._runs_users_collate:
             batch = format(self._on_samples(columns.samples))
         else:
-            fields = collate.within(workspace).collated_fields(columns)
+            fields = collate.within(workspace, digest("mix", seed)).collated_fields(columns)
             fields = marked_unfinished(fields, self.unfinished) if self.unfinished else fields
             batch = format(columns.structure.build(fields))
         return apply_to_collection(batch, torch.Tensor, _channels_last) if workspace.channels_last else batch
 
     @cached_property
     def _runs_users_collate(self) -> bool:
-        return type(self.collate).__module__ != Collate.__module__ or getattr(self.collate, "random", True)
+        return type(self.collate).__module__ != Collate.__module__ or not isinstance(self.collate, Collate)
 
     @cached_property
     def _on_samples(self) -> Callable[[list[Any]], Any]:

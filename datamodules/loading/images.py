@@ -1,6 +1,6 @@
 """Loads the images of a batch: straight into its tensors where the program allows, else sample by sample."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,42 +8,55 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from datamodules.kernel.geometry import HEIGHT, WIDTH
+from datamodules.kernel.passes import render_all
 from datamodules.kernel.picture import Size, check_alignable
-from datamodules.loading.reader import Frame, ImageReader, Located, Opened, OtherSizeError
+from datamodules.loading.reader import Format, Frame, ImageReader, Located, Opened, OtherSizeError
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import reseed
 from datamodules.table.columns import Rows
 from datamodules.table.fields import IMAGE
+from datamodules.table.samples import ViewColumn
 from datamodules.transforms.program import Program
 from datamodules.workers.workspace import Work, Workspace
 
 Fetched = Mapping[tuple[str, int], bytes]  # encoded images that were read ahead, by field and row
-Formats = dict[str, tuple[tuple[int, ...], torch.dtype]]  # of one sample's images, by field
+
 Problems = dict[int, tuple[str, Exception]]  # by slot: where the bad file is, and what went wrong
 
 _BYTES_PER_JOB = 4 << 20  # of output: enough to dwarf the cost of handing a job to a thread
 _ORIGINAL = slice(-2, None)
 
 
-class Canvas(NamedTuple):
-    """A batch's tensor for each field of images, and the `places` in them that are to be filled."""
+class Formats(NamedTuple):
+    """Of one sample's images, by field and pipeline."""
 
-    tensors: Mapping[str, torch.Tensor]
+    fields: Mapping[str, list[Format]]
+    has_views: bool
+
+    @classmethod
+    def of(cls, sizes: Sequence[Size], readers: Mapping[str, ImageReader], program: Program) -> "Formats":
+        return cls({field: each.formats(sizes) for field, each in readers.items()}, program.has_views)
+
+
+class Canvas(NamedTuple):
+    """A batch's tensors, by field and pipeline, and the `places` in them that are to be filled."""
+
+    tensors: Mapping[str, list[torch.Tensor]]
+    has_views: bool
     places: Rows
 
     @classmethod
     def blank(cls, formats: Formats, count: int, workspace: Workspace) -> "Canvas":
-        return cls({field: workspace.images(count, *each) for field, each in formats.items()}, np.arange(count))
+        tensors = {field: [workspace.images(count, *each) for each in views] for field, views in formats.fields.items()}
+        return cls(tensors, formats.has_views, np.arange(count))
 
     @property
-    def values(self) -> dict[str, torch.Tensor]:
-        """Class ids have no axis of channels."""
-        return {field: each[:, 0] if each.dtype == torch.int64 else each for field, each in self.tensors.items()}
+    def values(self) -> dict[str, torch.Tensor | ViewColumn]:
+        return {field: self._value(views) for field, views in self.tensors.items()}
 
-
-def formats_at(size: Size, readers: Mapping[str, ImageReader]) -> Formats:
-    return {field: ((each.channels, *size), each.output.dtype) for field, each in readers.items()}
+    def _value(self, views: list[torch.Tensor]) -> torch.Tensor | ViewColumn:
+        views = [each[:, 0] if each.dtype == torch.int64 else each for each in views]  # class ids have no channels
+        return ViewColumn(views) if self.has_views else views[0]
 
 
 class ImageBatch:
@@ -53,7 +66,7 @@ class ImageBatch:
         self, readers: Mapping[str, ImageReader], program: Program, rows: Rows, seeds: Hashes, fetched: Fetched
     ) -> None:
         self._readers, self._program, self._rows, self._seeds, self._fetched = readers, program, rows, seeds, fetched
-        self._arrays: dict[str, npt.NDArray[Any]] = {}
+        self._arrays: dict[str, list[npt.NDArray[Any]]] = {}
         self._places = np.arange(0)
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
@@ -62,17 +75,18 @@ class ImageBatch:
         """Work for any threads. Given a larger batch's `canvas`, it fills its places there, and has no `values`."""
         count = len(self._rows)
         located, ready = self._locate() if self._program.fills_batches else ({}, np.zeros(count, bool))
-        size = self._common_size(located, ready) if self._program.fills_batches else None
-        if size is None:
+        sizes = self._common_sizes(located, ready) if self._program.fills_batches else None
+        if sizes is None:
             self.values = {field: [None] * count for field in self._readers}
             return [partial(self._load_one, slot) for slot in range(count)]
         if canvas is None:
-            canvas = Canvas.blank(formats_at(size, self._readers), count, workspace)
+            canvas = Canvas.blank(Formats.of(sizes, self._readers, self._program), count, workspace)
             self.values = canvas.values
-        self._arrays, self._places = {field: each.numpy() for field, each in canvas.tensors.items()}, canvas.places
+        self._arrays = {field: [each.numpy() for each in views] for field, views in canvas.tensors.items()}
+        self._places = canvas.places
         jobs: list[Work] = [partial(self._load_one, slot) for slot in np.flatnonzero(~ready).tolist()]
         slots = np.flatnonzero(ready)
-        per_job = max(1, _BYTES_PER_JOB // sum(array[0].nbytes for array in self._arrays.values()))
+        per_job = max(1, _BYTES_PER_JOB // sum(each[0].nbytes for views in self._arrays.values() for each in views))
         jobs += [partial(self._render_many, located, slots[at : at + per_job]) for at in range(0, len(slots), per_job)]
         return jobs
 
@@ -89,20 +103,26 @@ class ImageBatch:
                 ready &= (found.layouts[:, _ORIGINAL] == located[IMAGE].layouts[:, _ORIGINAL]).all(axis=1)
         return located, ready
 
-    def _common_size(self, located: dict[str, Located], ready: npt.NDArray[np.bool_]) -> Size | None:
-        if self._program.fixed_size or not ready.all():
-            return self._program.fixed_size
-        sizes = np.ascontiguousarray(located[IMAGE].layouts[:, _ORIGINAL])
-        if self._program.head.steps:
-            sizes = self._program.draw(sizes, self._seeds)[:, -1, [HEIGHT, WIDTH]]
-        return (int(sizes[0, 0]), int(sizes[0, 1])) if (sizes == sizes[0]).all() else None
+    def _common_sizes(self, located: dict[str, Located], ready: npt.NDArray[np.bool_]) -> list[Size] | None:
+        """Each pipeline's, if all of these samples come out alike."""
+        if self._program.fixed_sizes or not ready.all():
+            return self._program.fixed_sizes
+        originals, common = np.ascontiguousarray(located[IMAGE].layouts[:, _ORIGINAL]), []
+        for head in (each.head for each in self._program.pipelines):
+            sizes = head.draw(originals, self._seeds).sizes_after(-1) if head.steps else originals
+            if (sizes != sizes[0]).any():
+                return None
+            common.append((int(sizes[0, 0]), int(sizes[0, 1])))
+        return common
 
     def _render_many(self, located: dict[str, Located], slots: Rows) -> None:
+        originals, seeds, places = located[IMAGE].layouts[slots, _ORIGINAL], self._seeds[slots], self._places[slots]
         try:
-            windows = self._program.draw(located[IMAGE].layouts[slots, _ORIGINAL], self._seeds[slots])
-            for field, (memory, layouts, _) in located.items():
-                (only,) = self._readers[field].after_cache
-                only.render(memory, layouts[slots], windows, self._places[slots], self._arrays[field])
+            for view, pipeline in enumerate(self._program.pipelines):
+                parameters = pipeline.head.draw(originals, seeds)
+                for field, (memory, layouts, _) in located.items():
+                    passes, out = self._readers[field].after_cache[view], self._arrays[field][view]
+                    render_all(passes, memory, layouts[slots], parameters, places, out)
         except ValueError:
             for slot in slots.tolist():  # to find out which
                 self._load_one(slot)
@@ -126,17 +146,22 @@ class ImageBatch:
             self.problems[slot] = self._readers[field].column.name(row), error
 
     def _render(self, slot: int, frame: Frame, opened: dict[str, Opened]) -> None:
-        for field, (picture, passes) in opened.items():
-            for each in passes[:-1]:
-                picture = each(picture, frame.windows)
-            passes[-1].render_one(picture, frame.windows, self._arrays[field], self._places[slot])
+        for field, (source, views) in opened.items():
+            for passes, parameters, out in zip(views, frame.parameters, self._arrays[field], strict=True):
+                picture = source
+                for each in passes[:-1]:
+                    picture = each(picture, parameters)
+                passes[-1].render_one(picture, parameters, out, self._places[slot])
 
     def _keep(self, slot: int, seed: int, frame: Frame, opened: dict[str, Opened]) -> None:
-        images = {
-            field: self._program.apply(self._readers[field].kind, picture, frame.windows, passes)
-            for field, (picture, passes) in opened.items()
-        }
         if self._program.user_code:
             reseed(seed)
-        for field, image in self._program.apply_rest(images, seed).items():
-            self.values[field][slot] = image
+        results = []
+        for view, pipeline in enumerate(self._program.pipelines):
+            images = {
+                field: pipeline.head.apply(self._readers[field].kind, picture, frame.parameters[view], passes[view])
+                for field, (picture, passes) in opened.items()
+            }
+            results.append(pipeline.apply_rest(images, seed))
+        for field in opened:
+            self.values[field][slot] = self._program.result([each[field] for each in results])

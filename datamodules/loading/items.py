@@ -68,9 +68,8 @@ class ItemReader:
         partners = [each for value in others.values() for each in _partners_in(value, image)] if program.moves else []
         if not partners:
             return with_field(item, name, program(image, seed))
-        if not all(isinstance(each, tv_tensors.TVTensor) for each in partners) or not all(
-            isinstance(step, v2.Transform) for step in leaves(program.transforms)
-        ):
+        is_v2 = not program.has_views and all(isinstance(step, v2.Transform) for step in leaves(program.transforms))
+        if not (is_v2 and all(isinstance(each, tv_tensors.TVTensor) for each in partners)):
             raise OptionError(
                 "The transform would move the image but not its mask, boxes or second image. Use sample_transform, "
                 "or give those as torchvision's tv_tensors, with v2 transforms."

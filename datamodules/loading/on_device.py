@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from datamodules.errors import OptionError
-from datamodules.kernel.passes import Form, Output
+from datamodules.kernel.steps import Form, Output
 from datamodules.loading.items import field_named
 from datamodules.loading.parts import Part
 from datamodules.loading.samples import Samples
@@ -30,11 +30,18 @@ def stopping_at_bytes(samples: Samples, collated_by_user: bool) -> tuple[Samples
     if collated_by_user or samples.steps.names or None in fused:
         raise OptionError("normalize_on_device needs a fully fused recipe, with no code of yours after it.")
     outputs: dict[str, Output] = {}
-    for program in filter(None, fused):
-        for name, kind in program.kinds.items():
-            own, first = program.output(kind), outputs.setdefault(name, program.output(kind))
+    for pipeline in (each for program in filter(None, fused) for each in program.pipelines):
+        if pipeline.edits_floats:
+            raise OptionError(
+                "normalize_on_device ships bytes, but the recipe erases or adds noise once they are floats. Do that "
+                "before the conversion to floats, or leave normalize_on_device off."
+            )
+        for name, kind in pipeline.kinds.items():
+            own, first = pipeline.output(kind), outputs.setdefault(name, pipeline.output(kind))
             if (own.form, own.scale, own.shift) != (first.form, first.scale, first.shift):
-                raise OptionError(f"normalize_on_device needs all the modules to normalise their {name} alike.")
+                raise OptionError(
+                    f"normalize_on_device needs all the modules and views to normalise their {name} alike."
+                )
     parts = {
         prefix: replace(part, programs=tuple(program.in_bytes() for program in part.programs))
         for prefix, part in samples.parts.items()

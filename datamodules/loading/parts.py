@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from datamodules.cache.pixels import PixelCache
 from datamodules.decode.masks import MaskFormat
-from datamodules.loading.images import Formats, Problems, formats_at
+from datamodules.loading.images import Formats, Problems
 from datamodules.loading.items import ItemReader
 from datamodules.loading.reader import ImageReader
 from datamodules.loading.text import with_dropout
@@ -110,9 +110,9 @@ class Part:
     def formats(self, bucket: int) -> Formats | None:
         """Known if the kernel's output is final and of one size, so that parts may draw into one tensor."""
         program = self.programs[bucket]
-        if not self.table.images or self.user_code or not program.fills_batches or not program.fixed_size:
+        if not self.table.images or self.user_code or not program.fills_batches or not program.fixed_sizes:
             return None
-        return formats_at(program.fixed_size, self.readers[bucket])
+        return Formats.of(program.fixed_sizes, self.readers[bucket], program)
 
     def with_table(self, table: Table) -> Self:
         """The same treatment for a table that lives for one batch."""
@@ -122,7 +122,8 @@ class Part:
     def warm_up(self) -> None:
         """Compile and open what loading needs, before threads or processes each do so."""
         if self.readers[0] or self.programs[0].transforms:
-            self.programs[0].warm_up()
+            for pipeline in self.programs[0].pipelines:
+                pipeline.warm_up()
 
     def columns(
         self, rows: Rows, seeds: Hashes, bucket: int, images: Mapping[str, Any], needed: Collection[str]

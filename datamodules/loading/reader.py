@@ -1,28 +1,31 @@
 """One column of images under a program: finds each picture in the cache, or else decodes it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from datamodules.cache.pixels import PixelCache, offsets_in
 from datamodules.decode.images import decode
 from datamodules.decode.masks import MaskFormat
-from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
-from datamodules.kernel.geometry import Indices, Move, Windows
-from datamodules.kernel.passes import Form, Output, Pass, Step, cacheable_steps, split_into_passes
-from datamodules.kernel.picture import LAYOUT_WIDTH, Box, Picture, Size
+from datamodules.kernel.geometry import Indices, Move
+from datamodules.kernel.passes import Pass, split_into_passes
+from datamodules.kernel.picture import Box, Picture, Size, stacked_layouts
+from datamodules.kernel.steps import Drawer, Output, Parameters, Step, cacheable_steps
 from datamodules.table import Arrays, ImageColumn
 from datamodules.table.fields import Kind
 from datamodules.transforms.program import Program
-from datamodules.transforms.stages import Fused
 
-Opened = tuple[Picture, tuple[Pass, ...]]  # a picture, and the passes that it still needs
+Format = tuple[tuple[int, ...], torch.dtype]  # an image's shape and type
+Passes = tuple[Pass, ...]
+Opened = tuple[Picture, list[Passes]]  # a picture, and the passes that each pipeline still has to make
 
 _MOST_GROWTH = 4  # an image that its program enlarges by more is cheaper to decode again than to keep
 
@@ -38,17 +41,18 @@ class Frame:
     """One sample's parameters, which are drawn when the size of its image is first known, for all of its fields."""
 
     size: Size
-    windows: Windows
+    parameters: list[Parameters]  # for each pipeline
 
     def __init__(self, program: Program, seed: int) -> None:
-        self._draw, self._seed, self._is_drawn = program.head.draw_one, seed, False
+        self._pipelines, self._seed, self._is_drawn = program.pipelines, seed, False
 
-    def windows_for(self, size: Size) -> Windows:
+    def parameters_for(self, size: Size) -> list[Parameters]:
         if not self._is_drawn:
-            self.size, self.windows, self._is_drawn = size, self._draw(size, self._seed), True
+            self.parameters = [each.head.draw.one(size, self._seed) for each in self._pipelines]
+            self.size, self._is_drawn = size, True
         elif size != self.size:
             raise OtherSizeError(size)
-        return self.windows
+        return self.parameters
 
 
 class Located(NamedTuple):
@@ -72,34 +76,41 @@ class ImageReader:
         lasting: bool = False,
         shared_as: str | None = None,
     ) -> None:
-        self.column, self.kind, self.output = column, kind, program.output(kind)
-        self.passes = program.head.passes[kind]
+        heads = [each.head for each in program.pipelines]
+        self.column, self.kind, self.passes = column, kind, [head.passes[kind] for head in heads]
         # Torchvision pads with a colour, so a mask that it will get needs three bytes to an id.
-        self._mask = replace(mask, wide=mask.wide or not program.head.is_last_move) if kind is Kind.MASK else None
+        is_wide = mask.wide or not all(head.is_last_move for head in heads)
+        self._mask = replace(mask, wide=is_wide) if kind is Kind.MASK else None
         self._cache = None if isinstance(column, Arrays) else cache
 
-        steps = program.head.steps_for(kind)
-        cached = cacheable_steps(steps) if self._cache else 0
-        self._before_cache = split_into_passes(steps[:cached], Output()) if cached else ()
-        self.after_cache = split_into_passes(steps, self.output, first=cached)
-        self._recipe_key = repr((bool(cached), steps[:cached] or self.passes[0].steps, self._mask)).encode()
+        steps = [head.steps_for(kind) for head in heads]
+        fixed = _shared_fixed_steps(steps) if self._cache else ()
+        self._before_cache = split_into_passes(fixed, Output()) if fixed else ()
+        self.after_cache = [
+            split_into_passes(own, passes[-1].output, first=len(fixed))
+            for own, passes in zip(steps, self.passes, strict=True)
+        ]
+        # The cache keeps the result of those steps, or else a decode at the scale that the first moves allow.
+        moves = {step for passes in self.passes for step in passes[0].steps if step.move is not Move.STAY}
+        self._recipe_key = repr((fixed or sorted(map(repr, moves)), self._mask)).encode()
         self._memo = None
         if self._cache and lasting:
             self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")
 
-    @property
-    def channels(self) -> int:
-        return self.output.depth(self.column.pixels.shape[3] if isinstance(self.column, Arrays) else 3)
+    def formats(self, sizes: Sequence[Size]) -> list[Format]:
+        """Of each pipeline's result, given its size."""
+        formats: list[Format] = []
+        for passes, size in zip(self.passes, sizes, strict=True):
+            channels = self.column.pixels.shape[3] if isinstance(self.column, Arrays) else 3
+            for each in passes:
+                channels = each.depth(channels)
+            formats.append(((channels, *size), passes[-1].output.dtype))
+        return formats
 
     def locate(self, rows: Indices) -> Located | None:
-        if len(self.after_cache) > 1:
-            return None
         if isinstance(self.column, Arrays):
             pixels = self.column.pixels
-            layouts = np.empty((len(rows), LAYOUT_WIDTH), np.int64)
-            layouts[:] = Picture.of(pixels[0]).layout()
-            layouts[:, resample.OFFSET] = rows * pixels[0].size
-            return Located(pixels.reshape(-1), layouts, np.ones(len(rows), bool))
+            return Located(pixels.reshape(-1), stacked_layouts(pixels, rows), np.ones(len(rows), bool))
         if self._cache and self._memo and (offsets := offsets_in(self._memo)[rows]).any():
             return Located(*self._cache.store.locate(offsets))
         return None
@@ -110,21 +121,22 @@ class ImageReader:
         if cache:
             offset, key = self._find(cache, row)
             if offset and (picture := cache.store.picture(offset)):
-                frame.windows_for(picture.original)
+                frame.parameters_for(picture.original)
                 return picture, self.after_cache
         keeps = cache is not None and cache.has_room and not offset
-        passes = self._before_cache if keeps else self.passes
         if isinstance(self.column, Arrays):
             picture = Picture.of(self.column.pixels[row])
         else:
-            picture = self._decode(self.column.read(row) if data is None else data, passes, frame)
-        windows = frame.windows_for(picture.original)
+            picture = self._decode(self.column.read(row) if data is None else data, keeps, frame)
+        parameters, passes = frame.parameters_for(picture.original)[0], self._before_cache
         if not (cache and keeps):
             return picture, self.passes
-        if passes and math.prod(passes[-1].size_after(picture.size, windows)) > _MOST_GROWTH * math.prod(picture.size):
+        if passes and math.prod(passes[-1].size_after(picture.size, parameters)) > _MOST_GROWTH * math.prod(
+            picture.size
+        ):
             return picture, self.passes
         for each in passes:
-            picture = each(picture, windows)
+            picture = each(picture, parameters)
         self._remember(row, cache.put(key, picture))
         return picture, self.after_cache
 
@@ -136,8 +148,8 @@ class ImageReader:
         """The picture brought to the size of its partner."""
         data = self.column.read(row)
         picture = self._mask.decode(data) if self._mask else decode(data)
-        step = Step(Move.RESIZE, size, filter=Filter.NEAREST if self._mask else Filter.BILINEAR)
-        return Pass((step,))(picture, Fused(Form.PIL, (step,), Output()).draw_one(picture.size, 0)), self.passes
+        step = Step(Move.RESIZE, size, filters=(Filter.NEAREST if self._mask else Filter.BILINEAR,))
+        return Pass((step,))(picture, Drawer([step]).one(picture.size, 0)), self.passes
 
     def _find(self, cache: PixelCache, row: int) -> tuple[int, bytes]:
         """The offset of the row's record, or else 0 and the key to store it under."""
@@ -151,12 +163,32 @@ class ImageReader:
             offsets_in(self._memo)[row] = offset
         return offset
 
-    def _decode(self, data: bytes, passes: tuple[Pass, ...], frame: Frame) -> Picture:
-        """Only as much as the passes need; with none, all of the image."""
+    def _decode(self, data: bytes, for_cache: bool, frame: Frame) -> Picture:
+        """Only as much as the pipelines need now, or as the cache needs for all epochs."""
         if self._mask:
             return self._mask.decode(data)
-        return decode(data, self.passes[0].reduction, partial(_needed, passes[0], frame) if passes else None)
+        firsts = self._before_cache[:1] if for_cache else self._first_passes
+        return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None)
+
+    def _reduction(self, size: Size) -> int:
+        return min(each.reduction(size) for each in self._first_passes)
+
+    @cached_property
+    def _first_passes(self) -> Passes:
+        return tuple(passes[0] for passes in self.passes)
 
 
-def _needed(first: Pass, frame: Frame, size: Size, reduction: int) -> Box:
-    return first.needed(size, reduction, frame.windows_for(size))
+def _shared_fixed_steps(pipelines: Sequence[tuple[Step, ...]]) -> tuple[Step, ...]:
+    """The steps whose result the cache keeps, if they are the same in all the pipelines."""
+    first, *others = (tuple(replace(step, number=0) for step in each[: cacheable_steps(each)]) for each in pipelines)
+    return first if all(each == first for each in others) else ()
+
+
+def _needed(firsts: Passes, frame: Frame, size: Size, reduction: int) -> Box:
+    """The box round all that the passes read."""
+    parameters = frame.parameters_for(size)
+    if len(firsts) == 1:
+        return firsts[0].needed(size, reduction, parameters[0])
+    boxes = [each.needed(size, reduction, own) for each, own in zip(firsts, parameters, strict=True)]
+    tops, lefts, bottoms, rights = zip(*boxes, strict=True)
+    return min(tops), min(lefts), max(bottoms), max(rights)

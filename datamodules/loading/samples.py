@@ -119,7 +119,7 @@ class Samples(Dataset[Any]):
             batches, jobs = [self._image_batch(task, piece) for piece in pieces], []
             for piece, batch in zip(pieces, batches, strict=True):
                 if piece.table.images:
-                    jobs += batch.jobs(workspace, canvas and Canvas(canvas.tensors, piece.slots))
+                    jobs += batch.jobs(workspace, canvas and canvas._replace(places=piece.slots))
             workspace.spread(jobs)
             # If the cache let memory go meanwhile, some of these pixels may be zeros.
             if not self.cache or self.cache.store.floor == floor:

@@ -11,8 +11,8 @@ from datamodules.cache.pixels import CacheConfig
 from datamodules.collate import Collate
 from datamodules.decode.masks import MaskFormat
 from datamodules.errors import OptionError
-from datamodules.kernel.passes import Form
 from datamodules.kernel.picture import Size
+from datamodules.kernel.steps import Form
 from datamodules.loading.config import LoaderConfig
 from datamodules.loading.items import ItemReader
 from datamodules.loading.output import OutputFormat
@@ -177,9 +177,11 @@ def part(
         transform, kinds = None, {}
     image = table.columns.get(IMAGE)
     takes = form_taken_by(transform) if isinstance(image, Arrays) and image.as_tensors else Form.PIL
-    compile = partial(Program.compile, transform, kinds, takes=takes, ignore_index=options.ignore_index)
+    compile = partial(
+        Program.compile, transform, kinds, takes=takes, ignore_index=options.ignore_index, fuse=options.fuse
+    )
     programs = [compile()]
-    if buckets and programs[0].fixed_size:
+    if buckets and output_size(transform):
         raise OptionError("With buckets, the bucket decides each image's size: take the resize out of the transform.")
     if buckets:
         whole = not training and recipe is not None and recipe.whole

@@ -24,7 +24,7 @@ class _Rooted:
 
 @dataclass(eq=False, repr=False)
 class ImageFolderDataModule(DataModule, _Rooted):
-    """Reads `root/<class>/…`, `root/{train,val,test}/<class>/…`, or a flat folder for prediction.
+    """Reads `root/<class>/…`, `root/{train,val,test}/<class>/…`, or a flat folder without labels.
 
     Args:
         root: The folder.
@@ -60,7 +60,9 @@ class ImageFolderDataModule(DataModule, _Rooted):
         return {split: self._with_loader(table) for split, table in tables.items()}
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:
-        return None if split.role is Role.PREDICT else (IMAGE, LABEL)
+        # A split that lacks labels where training has them is a mistake, which asking for them will show.
+        has_labels = any(LABEL in table.columns for table in (split.table, self.tables.get(Role.TRAIN, split.table)))
+        return (IMAGE, LABEL) if has_labels and split.role is not Role.PREDICT else None
 
     def _with_loader(self, table: Table) -> Table:
         files = table.columns[IMAGE]

@@ -25,6 +25,9 @@ def draw_batch(batch: Any, dataset: Samples) -> Image.Image:
     fields = {conventional(str(key)) or key: values for key, values in reversed(list(as_fields(batch).items()))}
     if IMAGE not in fields:
         raise OptionError(f"There is no image to show among the batch's fields: {list(fields)}.")
+    if next(iter(dataset.parts.values())).programs[0].has_views:
+        for name in fields.keys() & {IMAGE, CONDITIONING, MASK}:
+            fields[name] = [list(views) for views in zip(*fields[name], strict=True)]
     count = len(fields[IMAGE])
     samples = [{name: values[at] for name, values in fields.items() if _has(values, count)} for at in range(count)]
     return _grid([_tile(sample, dataset) for sample in samples])
@@ -36,16 +39,21 @@ def _has(values: Any, count: int) -> bool:
 
 def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image], str]:
     part = next(each for prefix, each in dataset.parts.items() if str(sample.get(ID, "")).startswith(prefix))
-    image = _fit(as_pil(sample[IMAGE], part.programs[0].normalize))
-    pictures, notes = [image], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
-    if sample.get(CONDITIONING) is not None:
-        pictures.insert(0, _fit(as_pil(sample[CONDITIONING])))
-    if sample.get(MASK) is not None:
-        mask = np.asarray(sample[MASK]).squeeze()
-        ignored = part.mask_format.ignore_index
-        pictures.append(_overlay(image, mask, ignored))
-        names = ["ignored" if id == ignored else _name(id, dataset.classes) for id in np.unique(mask).tolist()]
-        notes.append(f"mask: {', '.join(names)}")
+    program, ignored = part.programs[0], part.mask_format.ignore_index
+    present = [name for name in (IMAGE, CONDITIONING, MASK) if sample.get(name) is not None]
+    views = {name: sample[name] if program.has_views else [sample[name]] for name in present}
+    images = [as_pil(image, each.normalize) for image, each in zip(views[IMAGE], program.pipelines, strict=True)]
+    scale = _SIDE / max(max(image.size) for image in images)  # one for all, so that small views look small
+    pictures, notes = [], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
+    for view, image in enumerate(images):
+        if CONDITIONING in views:
+            pictures.append(_scaled(as_pil(views[CONDITIONING][view]), scale))
+        pictures.append(_scaled(image, scale))
+        if MASK in views:
+            pictures.append(_overlay(pictures[-1], np.asarray(views[MASK][view]).squeeze(), ignored))
+    if MASK in views:
+        ids = np.unique(np.concatenate([np.asarray(mask).ravel() for mask in views[MASK]])).tolist()
+        notes.append(f"mask: {', '.join('ignored' if id == ignored else _name(id, dataset.classes) for id in ids)}")
     return pictures, "  |  ".join(str(note) for note in notes if note) or str(sample.get(ID, ""))
 
 
@@ -71,8 +79,7 @@ def as_pil(image: Any, normalize: Any = None) -> Image.Image:
     return Image.fromarray(tensor.expand(3, -1, -1).permute(1, 2, 0).numpy())
 
 
-def _fit(image: Image.Image) -> Image.Image:
-    scale = _SIDE / max(image.size)
+def _scaled(image: Image.Image, scale: float) -> Image.Image:
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS)
 

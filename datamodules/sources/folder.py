@@ -43,6 +43,8 @@ def read_folder(
             f"The only class would be {names[0]!r}, which holds folders of its own. Did you mean the root {inner}? "
             f"If it is one class, say so with classes=[{names[0]!r}]."
         )
+    if "" in found.get("train", ()):
+        log.info("%s has no class folders, so its images have no labels and come in dicts.", folders["train"])
     return {split: _table(root, each, names) for split, each in found.items()}
 
 

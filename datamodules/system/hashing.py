@@ -6,7 +6,7 @@ import pyarrow as pa
 import xxhash
 from numba import njit
 
-from datamodules.system.jit import jit
+from datamodules.system.jit import inner, jit
 
 Hashes = npt.NDArray[np.uint64]
 
@@ -43,13 +43,19 @@ def has_repeats(hashes: Hashes) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-@jit(nogil=True)
+@inner()
 def scramble(value: np.uint64, key: np.uint64) -> np.uint64:
     """Output number `value` of the SplitMix64 generator seeded with `key`."""
     mixed = key + (value + np.uint64(1)) * _GOLDEN
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+@inner()
+def uniform(key: np.uint64, number: int) -> float:
+    """Random number `number` of the key's, from 0 up to 1."""
+    return float(scramble(np.uint64(number), key) >> np.uint64(11)) * 2.0**-53
 
 
 @jit()

@@ -1,5 +1,6 @@
 """Numba's compiler, with a cache on disk that knows all the sources of a function."""
 
+import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +10,12 @@ from typing import Any, TypeVar
 
 import numba
 import xxhash
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,7 +27,7 @@ def jit(**options: Any) -> Callable[[F], F]:
     """`numba.njit(cache=True)` would look only at the function's own file, and keep old code of its callees."""
 
     def decorate(function: F) -> F:
-        dispatcher: Any = numba.njit(**options)(function)
+        dispatcher = _dispatcher(function, **options)
         with suppress(RuntimeError):  # there is no folder to write to, so each run compiles
             dispatcher._cache = _Cache(function)
         compiled: F = dispatcher
@@ -30,12 +36,70 @@ def jit(**options: Any) -> Callable[[F], F]:
     return decorate
 
 
+def inner(**options: Any) -> Callable[[F], F]:
+    """For a function that only compiled code calls. An entry for Python would often take longer to compile than it."""
+    return jit(no_cpython_wrapper=True, **options)
+
+
+def inline(**options: Any) -> Callable[[F], F]:
+    """For a piece of a compiled function's inner loop."""
+    return lambda function: _dispatcher(function, no_cpython_wrapper=True, forceinline=True, **options)
+
+
+def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
+    options |= {"no_cfunc_wrapper": True}
+    dispatcher: Any = numba.njit(**options)(function)
+    # Numba would compile a function once more for each constant that it is called with.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, keywords: template(tuple(map(types.unliteral, args)), keywords)
+    return dispatcher
+
+
+def address_of(function: Any, arguments: tuple[Any, ...]) -> int:
+    """Compile a function that returns nothing, for a `caller` of these Numba types."""
+    function.compile(arguments)
+    compiled = function.overloads[arguments]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def caller(arguments: tuple[Any, Any]) -> Any:
+    """For compiled code: `call(address, first, second)`, which passes exceptions on.
+
+    Numba's own function values would look their addresses up in Python, on every call from there.
+    """
+
+    def call(_: Any, address: Any, first: Any, second: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            convention = context.call_conv
+            function = builder.inttoptr(args[0], ir.PointerType(convention.get_function_type(types.none, arguments)))
+            status, _ = convention.call_function(builder, function, types.none, arguments, args[1:])
+            with cgutils.if_unlikely(builder, status.is_error):
+                convention.return_status_propagate(builder, status)
+
+        return types.void(types.intp, *arguments), emit
+
+    intrinsic: Any = extending.intrinsic
+    return intrinsic(call)
+
+
+@cache
+def _announce() -> None:
+    log.info("Compiling the kernels that this recipe needs, for up to half a minute. Later runs will load them.")
+
+
 class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
+        self._is_slow = not function.__module__.startswith("datamodules.system")  # hashes take a moment
         sources = sorted(_sources(Path(function.__code__.co_filename)))
         content = xxhash.xxh3_128_hexdigest(b"".join(map(_read, sources)))
         self._cache_file._source_stamp = content, bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        compiled = super().load_overload(signature, context)
+        if compiled is None and self._is_slow:
+            _announce()
+        return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # a full disk costs only the next run's time

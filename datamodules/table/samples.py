@@ -54,6 +54,19 @@ def equally_long(values: Sequence[Any]) -> bool:
     return all(isinstance(each, tuple | list) and len(each) == len(values[0]) > 0 for each in values)
 
 
+class ViewColumn:
+    """A field that is held as a batch's tensor for each view. A sample's value is the list of its own views."""
+
+    def __init__(self, views: list[torch.Tensor]) -> None:
+        self.views = views
+
+    def __len__(self) -> int:
+        return len(self.views[0])
+
+    def __getitem__(self, slot: int) -> list[torch.Tensor]:
+        return [view[slot] for view in self.views]
+
+
 class Columns:
     """Made of fields or of samples, it gives the other when asked. So a batch needs no object for each sample."""
 

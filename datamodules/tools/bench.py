@@ -4,35 +4,45 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from datamodules.loading.loader import Loader
+from datamodules.loading.parts import Part
 from datamodules.loading.reader import Frame
 from datamodules.loading.samples import Task
 from datamodules.modules.base import DataModule
 from datamodules.system.progress import track
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Arrays
+from datamodules.transforms.pipeline import Pipeline
+from datamodules.transforms.registry import name_of
+from datamodules.transforms.stages import Fused, Images, Kinds, Unfused
 from datamodules.workers.workspace import Workspace
 
 T = TypeVar("T")
+Seconds = defaultdict[str, float]
 
 _TRIAL_SAMPLES = 64
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Rates are in samples a second. `stages` has each one's microseconds for a sample, on one core, uncached."""
+    """Rates are in samples a second. `stages` has each one's microseconds for a sample, on one core, uncached.
+
+    `unfused` has the same for each step that runs unchanged, which is part of the transform's time.
+    """
 
     path: str
     first_batch_seconds: float
     first_rate: float
     later_rate: float
     stages: dict[str, float]
+    unfused: dict[str, float]
 
     @property
     def slowest(self) -> str | None:
@@ -49,6 +59,10 @@ class Timing:
             lines.append("For one sample on one core, without the cache:")
         for name, spent in self.stages.items():
             lines.append(f"  {name:<10}{spent:>9,.0f} µs{'  (slowest)' if name == self.slowest else ''}")
+        if self.unfused:
+            lines.append("Off the fused path, as part of the transform:")
+        for name, spent in self.unfused.items():
+            lines.append(f"  {name}: {spent:,.0f} µs, {spent / sum(self.stages.values()):.0%} of a sample's time")
         return "\n".join(lines)
 
 
@@ -76,21 +90,16 @@ def bench(module: DataModule, split: str = "train", seconds: float = 5.0) -> Tim
         start, samples = time.perf_counter(), 0
         while time.perf_counter() < start + seconds:
             samples += sum(islice(loader.sizes(), batches))
-        return Timing(loader.path, first_batch, first_rate, samples / (time.perf_counter() - start), _stages(loader))
+        return Timing(loader.path, first_batch, first_rate, samples / (time.perf_counter() - start), *_stages(loader))
     finally:
         loader.close()
 
 
-def _stages(loader: Loader) -> dict[str, float]:
-    dataset = loader.dataset
-    spent: defaultdict[str, float] = defaultdict(float)
-
-    def timed(stage: str, work: Callable[..., T], *arguments: object) -> T:
-        start = time.perf_counter()
-        result = work(*arguments)
-        spent[stage] += time.perf_counter() - start
-        return result
-
+def _stages(loader: Loader) -> tuple[dict[str, float], dict[str, float]]:
+    spent: Seconds = defaultdict(float)
+    unfused: Seconds = defaultdict(float)
+    parts = {prefix: _with_timers(part, unfused) for prefix, part in loader.dataset.parts.items()}
+    dataset = replace(loader.dataset, parts=parts)
     indices = np.random.default_rng(0).permutation(len(dataset))[:_TRIAL_SAMPLES]
     with random_states_kept():
         for index in indices:
@@ -102,8 +111,47 @@ def _stages(loader: Loader) -> dict[str, float]:
             with suppress(Exception):  # a bad sample has been reported already
                 for reader in part.readers[task.bucket].values():
                     if not isinstance(reader.column, Arrays):
-                        timed("decode", reader.open, row, frame, timed("read", reader.column.read, row))
+                        data = _timed(spent, "read", reader.column.read, row)
+                        _timed(spent, "decode", reader.open, row, frame, data)
             # Loading reads and decodes once more, and the rest of its time is the transform's.
             spent["transform"] -= sum(spent.values()) - before
-            timed("transform", dataset.load, task, Workspace())
-    return {stage: max(0.0, seconds) / len(indices) * 1e6 for stage, seconds in spent.items()}
+            _timed(spent, "transform", dataset.load, task, Workspace())
+    return _microseconds(spent, len(indices)), _microseconds(unfused, len(indices))
+
+
+def _microseconds(spent: Seconds, samples: int) -> dict[str, float]:
+    return {name: max(0.0, seconds) / samples * 1e6 for name, seconds in spent.items()}
+
+
+def _timed(spent: Seconds, name: str, work: Callable[..., T], *arguments: object) -> T:
+    start = time.perf_counter()
+    result = work(*arguments)
+    spent[name] += time.perf_counter() - start
+    return result
+
+
+@dataclass(frozen=True)
+class _Timed(Unfused):
+    spent: Seconds = field(default_factory=lambda: defaultdict(float))
+
+    def run(self, images: Images, kinds: Kinds, seed: int) -> Images:
+        return _timed(self.spent, self.name, super().run, images, kinds, seed)
+
+
+def _with_timers(part: Part, spent: Seconds) -> Part:
+    """The part, adding up the time of each step that runs unchanged."""
+
+    def stage(each: Fused | Unfused) -> Fused | Unfused:
+        return (
+            _Timed(each.transform, each.number, each.marked, each.partners, spent)
+            if isinstance(each, Unfused)
+            else each
+        )
+
+    def pipeline(each: Pipeline) -> Pipeline:
+        joint: Any = each.joint and partial(_timed, spent, name_of(each.joint), each.joint)
+        return replace(each, rest=tuple(map(stage, each.rest)), joint=joint)
+
+    programs = tuple(replace(each, pipelines=tuple(map(pipeline, each.pipelines))) for each in part.programs)
+    on_samples = {name: partial(_timed, spent, name, each) for name, each in part.steps.sample_transforms.items()}
+    return replace(part, programs=programs, steps=replace(part.steps, sample_transforms=on_samples))

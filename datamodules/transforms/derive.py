@@ -18,6 +18,7 @@ from datamodules.transforms.program import Program
 from datamodules.transforms.registry import (
     CONTAINERS,
     Effect,
+    first_view,
     flatten,
     is_albumentations,
     leaves,
@@ -32,7 +33,7 @@ _REMEDY = "Give an eval_transform as well as the train_transform."
 def derive_eval_transform(transform: Any, framing: Framing, remedy: str = _REMEDY, guard: bool = True) -> list[Any]:
     """Functions of the user's own are kept. With `guard`, they raise if they turn out to be random."""
     steps = []
-    for step in flatten(transform):
+    for step in flatten(first_view(transform)):
         fixed = _fixed(step, framing, remedy)
         if is_albumentations(step):
             steps.append(compose_like(step, fixed))
@@ -86,9 +87,10 @@ def sizing_steps(transform: Any) -> list[Any]:
 
 def output_size(transform: Any) -> Size | None:
     """The size of every result, if the transform sets one."""
+    transform = first_view(transform)
     steps = sizing_steps(transform)
     if not steps or not is_albumentations(steps[-1]):
-        return Program.compile(transform).fixed_size
+        return Program.compile(transform).pipelines[0].fixed_size
     last = steps[-1]
     for names in (("height", "width"), ("min_height", "min_width")):
         if getattr(last, names[0], None):
@@ -108,7 +110,7 @@ def with_geometry(transform: Any, geometry: Callable[..., Sequence[Any]]) -> lis
     steps: list[Any] = []
     place = 0
     options: dict[str, Any] = {}
-    for step in flatten(transform):
+    for step in flatten(first_view(transform)):
         if is_albumentations(step):  # which must stay last, so the geometry comes before it
             kept = [each for each in _members(step) if op_of(each).effect is not Effect.SIZES]
             steps.append(compose_like(step, kept))

@@ -7,8 +7,9 @@ from typing import Any
 from torchvision.transforms import InterpolationMode
 
 from datamodules.decode.masks import as_colour
+from datamodules.kernel.edits import Edit, Kernel
 from datamodules.kernel.filters import Filter
-from datamodules.kernel.passes import Form, Output, Step
+from datamodules.kernel.steps import Form, Output, Step
 from datamodules.table.fields import Kind
 
 
@@ -21,7 +22,11 @@ class Partner:
 
     def fused(self, step: Step) -> Step:
         """What the kernel does to this kind, where it does `step` to the image."""
-        return replace(step, filter=Filter.NEAREST, fill=step.fill and self.fill) if self.fill else step
+        if not step.moves:
+            return Step()
+        if step.edit:
+            return Step(edit=Edit(Kernel.WARP), fill=self.fill)  # so that the other actions are passed over
+        return replace(step, filters=(Filter.NEAREST,), fill=step.fill and self.fill) if self.fill else step
 
     def unfused(self, step: Any) -> Any:
         """The same for one of torchvision's v2 transforms."""

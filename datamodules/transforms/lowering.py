@@ -1,4 +1,4 @@
-"""How a known transform becomes steps of the kernel, or a change to the kernel's output.
+"""How a known transform becomes moves of the kernel, or a change to the kernel's output.
 
 Each function takes the transform and the state of the image that it gets. It raises NotFusableError for a setting that
 the kernel lacks, and the transform then runs unchanged.
@@ -6,7 +6,7 @@ the kernel lacks, and the transform then runs unchanged.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torchvision import tv_tensors
@@ -14,7 +14,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from datamodules.kernel.filters import Filter
 from datamodules.kernel.geometry import Move, Padding
-from datamodules.kernel.passes import Colour, Form, Output, Step
+from datamodules.kernel.steps import Colour, Form, Output, Step
 
 _PILLOW_FILTERS = {0: Filter.NEAREST, 1: Filter.LANCZOS, 2: Filter.BILINEAR, 3: Filter.BICUBIC}
 
@@ -24,10 +24,14 @@ class NotFusableError(Exception):
 
 
 class State(NamedTuple):
-    """A `marked` image is a tv_tensors.Image by now, which later steps may look for."""
+    """A `marked` image is a tv_tensors.Image by now, which later steps may look for.
+
+    The floats of a `stored` one are in the batch already, so that only edits of floats can follow.
+    """
 
     output: Output
     marked: bool = False
+    stored: bool = False
 
 
 class Lowered(NamedTuple):
@@ -35,7 +39,7 @@ class Lowered(NamedTuple):
     output: Output
 
 
-def not_fusable(transform: Any, state: State) -> Lowered:
+def not_fusable(transform: Any, state: State) -> NoReturn:
     raise NotFusableError
 
 
@@ -52,7 +56,12 @@ def flip_rows(transform: Any, state: State) -> Lowered:
 
 
 def center_crop(transform: Any, state: State) -> Lowered:
-    return Lowered([Step(Move.CENTER_CROP, _pair(transform.size), fill=_fill(0, state.output))], state.output)
+    return Lowered([Step(Move.CENTER_CROP, _pair(transform.size), fill=fill_colour(0, state.output))], state.output)
+
+
+def floor_center_crop(transform: Any, state: State) -> Lowered:
+    (step,) = center_crop(transform, state).steps
+    return Lowered([replace(step, arguments=(*step.arguments, True))], state.output)
 
 
 def pad(transform: Any, state: State) -> Lowered:
@@ -66,7 +75,7 @@ def random_crop(transform: Any, state: State) -> Lowered:
     if transform.pad_if_needed:
         if transform.padding_mode != "constant":
             raise NotFusableError
-        steps.append(Step(Move.PAD_TO_FIT, _pair(transform.size), fill=_fill(transform.fill, state.output)))
+        steps.append(Step(Move.PAD_TO_FIT, _pair(transform.size), fill=fill_colour(transform.fill, state.output)))
     return Lowered([*steps, Step(Move.RANDOM_CROP, _pair(transform.size))], state.output)
 
 
@@ -80,37 +89,59 @@ def resize(transform: Any, state: State) -> Lowered:
     size = [transform.size] if isinstance(transform.size, int) else transform.size
     if size is None:
         raise NotFusableError
-    filter = _filter(transform, state.output)
     if len(size) == 2:
-        return Lowered([Step(Move.RESIZE, _pair(size), filter=filter)], state.output)
-    return Lowered([Step(Move.RESIZE_SHORTER, (size[0], transform.max_size or 0), filter=filter)], state.output)
+        return _resized(Move.RESIZE, _pair(size), transform, state)
+    return _resized(Move.RESIZE_SHORTER, (size[0], transform.max_size or 0), transform, state)
 
 
 def random_resized_crop(transform: Any, state: State) -> Lowered:
     area = Step(Move.RANDOM_AREA, (*transform.scale, *transform.ratio))
     return Lowered(
-        [area, Step(Move.RESIZE, _pair(transform.size), filter=_filter(transform, state.output))], state.output
+        [area, Step(Move.RESIZE, _pair(transform.size), filters=_resize_filters(transform, state.output))], state.output
     )
 
 
+def random_resize(transform: Any, state: State) -> Lowered:
+    return _resized(Move.RANDOM_SHORTER, (transform.min_size, transform.max_size), transform, state)
+
+
+def random_shortest_size(transform: Any, state: State) -> Lowered:
+    arguments = transform.max_size or 0, len(transform.min_size), *transform.min_size
+    return _resized(Move.SHORTER_OF_SEVERAL, arguments, transform, state)
+
+
+def scale_jitter(transform: Any, state: State) -> Lowered:
+    width, height = transform.target_size  # in this order, unlike every other size of torchvision's
+    return _resized(Move.JITTER_SCALE, (height, width, *transform.scale_range), transform, state)
+
+
+def _resized(move: Move, arguments: tuple[float, ...], transform: Any, state: State) -> Lowered:
+    return Lowered([Step(move, arguments, filters=_resize_filters(transform, state.output))], state.output)
+
+
+def zoom_out(transform: Any, state: State) -> Lowered:
+    fill = fill_colour(transform.fill, state.output)
+    return Lowered([Step(Move.ZOOM_OUT, (*transform.side_range, transform.p), fill=fill)], state.output)
+
+
 def cover(transform: Any, state: State) -> Lowered:
-    resized = Step(Move.RESIZE_TO_COVER, transform.size, filter=_filter(transform, state.output))
+    resized = Step(Move.RESIZE_TO_COVER, transform.size, filters=_resize_filters(transform, state.output))
     return Lowered([resized, Step(Move.CENTER_CROP, transform.size)], state.output)
 
 
 def to_tensor(transform: Any, state: State) -> Lowered:
-    return Lowered([], replace(_only(state, Form.PIL), form=Form.FLOATS, scale=(1 / 255,)))
+    return Lowered([], replace(in_form(state, Form.PIL), form=Form.FLOATS, scale=(1 / 255,)))
 
 
 def to_unscaled_tensor(transform: Any, state: State) -> Lowered:
     forms = {torch.float32: Form.FLOATS, torch.uint8: Form.BYTES}
     if transform.dtype not in forms:
         raise NotFusableError
-    return Lowered([], replace(_only(state, Form.PIL), form=forms[transform.dtype]))
+    return Lowered([], replace(in_form(state, Form.PIL), form=forms[transform.dtype]))
 
 
 def pil_to_tensor(transform: Any, state: State) -> Lowered:
-    return Lowered([], replace(_only(state, Form.PIL), form=Form.BYTES))
+    return Lowered([], replace(in_form(state, Form.PIL), form=Form.BYTES))
 
 
 def to_image(transform: Any, state: State) -> Lowered:
@@ -120,11 +151,11 @@ def to_image(transform: Any, state: State) -> Lowered:
 def to_pil_image(transform: Any, state: State) -> Lowered:
     if state.output.form is Form.BYTES and transform.mode is None:
         return Lowered([], replace(state.output, form=Form.PIL))
-    return Lowered([], _only(state, Form.PIL))
+    return Lowered([], in_form(state, Form.PIL))
 
 
 def to_dtype(transform: Any, state: State) -> Lowered:
-    before = _only(state, Form.BYTES, Form.FLOATS)
+    before = in_form(state, Form.BYTES, Form.FLOATS)
     kind = tv_tensors.Image if state.marked else torch.Tensor
     dtype = transform.dtype.get(kind) if isinstance(transform.dtype, dict) else transform.dtype
     if dtype == before.dtype:
@@ -137,10 +168,14 @@ def to_dtype(transform: Any, state: State) -> Lowered:
 
 
 def normalize(transform: Any, state: State) -> Lowered:
+    return Lowered([], in_form(state, Form.FLOATS).normalised(*mean_and_std(transform)))
+
+
+def mean_and_std(transform: Any) -> tuple[list[float], list[float]]:
     mean, std = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (transform.mean, transform.std))
     if not ({len(mean), len(std)} <= {1, 3} and std.all()):
         raise NotFusableError
-    return Lowered([], _only(state, Form.FLOATS).normalised(mean.tolist(), std.tolist()))
+    return mean.tolist(), std.tolist()
 
 
 def grayscale(transform: Any, state: State) -> Lowered:
@@ -153,7 +188,13 @@ def rgb(transform: Any, state: State) -> Lowered:
     return Lowered([], replace(state.output, channels=3))
 
 
-def _only(state: State, *forms: Form) -> Output:
+def convert_mode(transform: Any, state: State) -> Lowered:
+    if getattr(transform, "mode", "RGB") != "RGB":
+        raise NotFusableError
+    return Lowered([], replace(in_form(state, Form.PIL), channels=3))
+
+
+def in_form(state: State, *forms: Form) -> Output:
     if state.output.form not in forms:
         raise NotFusableError
     return state.output
@@ -167,21 +208,28 @@ def _pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (int(value[0]), int(value[-1]))
 
 
-def _filter(transform: Any, before: Output) -> Filter:
-    mode = transform.interpolation
+def filter_named(mode: Any) -> Filter:
+    """From torchvision's member or name, or from Pillow's number."""
     name = mode.value if isinstance(mode, InterpolationMode) else mode
     found = Filter.__members__.get(name.upper().removesuffix("-EXACT")) if isinstance(name, str) else None
     found = _PILLOW_FILTERS.get(name) if isinstance(name, int) else found
     if found is None:
         raise NotFusableError
-    # On tensors, "nearest" is shifted by half a pixel, antialiasing is optional, and floats may overshoot.
-    smooth = found is Filter.BILINEAR or (found is Filter.BICUBIC and before.form is Form.BYTES)
-    if before.form is not Form.PIL and not (smooth and getattr(transform, "antialias", False)):
-        raise NotFusableError
     return found
 
 
-def _fill(value: Any, before: Output) -> Colour:
+def _resize_filters(transform: Any, before: Output) -> tuple[Filter, ...]:
+    modes = transform.interpolation
+    filters = tuple(map(filter_named, modes if isinstance(modes, tuple | list) else [modes]))  # timm picks one of two
+    # On tensors, "nearest" is shifted by half a pixel, antialiasing is optional, and floats may overshoot.
+    smooth = {Filter.BILINEAR, Filter.BICUBIC} if before.form is Form.BYTES else {Filter.BILINEAR}
+    as_pillows = before.form is Form.PIL or (smooth.issuperset(filters) and getattr(transform, "antialias", False))
+    if not as_pillows or len(filters) > 2:
+        raise NotFusableError
+    return filters
+
+
+def fill_colour(value: Any, before: Output) -> Colour:
     levels = [value or 0] if value is None or isinstance(value, int | float) else value
     if isinstance(levels, dict) or len(levels) not in (1, 3):
         raise NotFusableError
@@ -198,5 +246,5 @@ def _pad(widths: int | Sequence[int], transform: Any, before: Output) -> Step:
     if min(sides) < 0:
         raise NotFusableError
     padding = Padding[transform.padding_mode.upper()]
-    fill = _fill(transform.fill, before) if padding is Padding.CONSTANT else (0, 0, 0)
+    fill = fill_colour(transform.fill, before) if padding is Padding.CONSTANT else (0, 0, 0)
     return Step(Move.PAD, (*(sides * 4)[:4], padding), fill=fill)

@@ -10,10 +10,11 @@ import torch
 from omegaconf import ListConfig
 from torchvision.transforms import v2
 
+from datamodules.kernel.edits import Tree
 from datamodules.system.settings import settings_of
-from datamodules.transforms import evaluation, lowering
+from datamodules.transforms import editing, evaluation, lowering, policies, processors, wrappers
 from datamodules.transforms.evaluation import Framing
-from datamodules.transforms.lowering import Lowered, NotFusableError, State
+from datamodules.transforms.lowering import Lowered, State
 
 Transform = Callable[..., Any]
 
@@ -27,6 +28,7 @@ class Effect(Enum):
     SEQUENCE = auto()  # runs all the steps that it holds, with a probability if it has one
     CHOICE = auto()  # runs one of them
     SHUFFLE = auto()  # runs them in any order
+    VIEWS = auto()  # runs each of them on the same image, and gives a list
     UNKNOWN = auto()
 
 
@@ -72,6 +74,9 @@ class Op:
     lower: Callable[[Any, State], Lowered] = lowering.not_fusable
     varies: Callable[[Any], bool] | None = _never
     for_eval: Callable[[Any, Framing], list[Any] | None] = evaluation.dropped  # in place of an instance that varies
+    edit: Callable[[Any, State], Tree] = lowering.not_fusable  # where `lower` cannot, as within a container
+    stands_for: Callable[[Any], Any] | None = None  # the known steps that do the same
+    unchanged: Callable[[Any], Any] | None = None  # the transform to call, if the step itself is none
     as_v2: Callable[[Any], Any] = _rebuilt_as_v2  # to draw a move's parameters once for several fields
     has_probability: bool = False  # it applies with the probability `p`
     takes_pil: bool = False  # and no tensor
@@ -86,10 +91,23 @@ class Op:
 _TO_TENSOR = Op(Effect.CONVERTS, lowering.to_tensor, takes_pil=True, retypes=True)
 _PIL_TO_TENSOR = Op(Effect.CONVERTS, lowering.pil_to_tensor, takes_pil=True, retypes=True)
 _TO_DTYPE = Op(Effect.CONVERTS, lowering.to_dtype, retypes=True)
-_COLOUR_AT_TIMES = Op(Effect.COLOURS, has_probability=True)
-_RANDOM_COLOUR = Op(Effect.COLOURS, varies=_always)
-_RANDOM_SIZE = Op(Effect.SIZES, varies=_always, for_eval=evaluation.unknowable)
-_POLICY = Op(Effect.MIXED, varies=_always)
+
+
+def _colour_at_times(edit: Callable[[Any, State], Tree]) -> Op:
+    return Op(Effect.COLOURS, edit=edit, has_probability=True)
+
+
+def _random_colour(edit: Callable[[Any, State], Tree]) -> Op:
+    return Op(Effect.COLOURS, varies=_always, edit=edit)
+
+
+def _policy(edit: Callable[[Any, State], Tree] = lowering.not_fusable) -> Op:
+    return Op(Effect.MIXED, varies=_always, edit=edit)
+
+
+def _wrapper(stands_for: Callable[[Any], Any]) -> Op:
+    return Op(Effect.UNKNOWN, stands_for=stands_for)
+
 
 _TORCHVISION = {
     "ToTensor": _TO_TENSOR,
@@ -99,44 +117,48 @@ _TORCHVISION = {
     "ToPILImage": Op(Effect.CONVERTS, lowering.to_pil_image, gives_pil=True, retypes=True),
     "ToDtype": _TO_DTYPE,
     "ConvertImageDtype": _TO_DTYPE,
-    "Normalize": Op(Effect.CONVERTS, lowering.normalize, normalizes=True),
-    "Identity": Op(Effect.COLOURS, lowering.identity),
-    "Grayscale": Op(Effect.COLOURS, lowering.grayscale),
+    "Normalize": Op(Effect.CONVERTS, lowering.normalize, edit=editing.normalize, normalizes=True),
+    "Identity": Op(Effect.COLOURS, lowering.identity, edit=editing.nothing),
+    "Grayscale": Op(Effect.COLOURS, lowering.grayscale, edit=editing.grayscale),
     "RGB": Op(Effect.COLOURS, lowering.rgb),
     "LinearTransformation": Op(Effect.COLOURS),
-    "ColorJitter": Op(Effect.COLOURS, varies=_ranges("brightness", "contrast", "saturation", "hue")),
-    "GaussianBlur": Op(Effect.COLOURS, varies=_ranges("sigma")),
+    "ColorJitter": Op(
+        Effect.COLOURS, varies=_ranges("brightness", "contrast", "saturation", "hue"), edit=editing.color_jitter
+    ),
+    "GaussianBlur": Op(Effect.COLOURS, varies=_ranges("sigma"), edit=editing.gaussian_blur),
     "JPEG": Op(Effect.COLOURS, varies=_ranges("quality")),
-    "GaussianNoise": _RANDOM_COLOUR,
-    "RandomChannelPermutation": _RANDOM_COLOUR,
-    "RandomPhotometricDistort": _RANDOM_COLOUR,
-    "RandomErasing": _RANDOM_COLOUR,
-    "RandomAdjustSharpness": _COLOUR_AT_TIMES,
-    "RandomAutocontrast": _COLOUR_AT_TIMES,
-    "RandomEqualize": _COLOUR_AT_TIMES,
-    "RandomGrayscale": _COLOUR_AT_TIMES,
-    "RandomInvert": _COLOUR_AT_TIMES,
-    "RandomPosterize": _COLOUR_AT_TIMES,
-    "RandomSolarize": _COLOUR_AT_TIMES,
+    "GaussianNoise": _random_colour(editing.gaussian_noise),
+    "RandomChannelPermutation": _random_colour(editing.channel_permutation),
+    "RandomPhotometricDistort": _random_colour(editing.photometric_distort),
+    "RandomErasing": _random_colour(editing.random_erasing),
+    "RandomAdjustSharpness": _colour_at_times(editing.sharpness),
+    "RandomAutocontrast": _colour_at_times(editing.autocontrast),
+    "RandomEqualize": _colour_at_times(editing.equalize),
+    "RandomGrayscale": _colour_at_times(editing.random_grayscale),
+    "RandomInvert": _colour_at_times(editing.invert),
+    "RandomPosterize": _colour_at_times(editing.posterize),
+    "RandomSolarize": _colour_at_times(editing.solarize),
     "Resize": Op(Effect.SIZES, lowering.resize),
     "CenterCrop": Op(Effect.SIZES, lowering.center_crop),
     "Pad": Op(Effect.SIZES, lowering.pad),
     "RandomCrop": Op(Effect.SIZES, lowering.random_crop, _always, evaluation.for_crop),
     "RandomResizedCrop": Op(Effect.SIZES, lowering.random_resized_crop, _always, evaluation.for_resized_crop),
-    "RandomResize": _RANDOM_SIZE,
-    "RandomShortestSize": Op(Effect.SIZES, varies=_ranges("min_size"), for_eval=evaluation.unknowable),
-    "ScaleJitter": Op(Effect.SIZES, varies=_ranges("scale_range"), for_eval=evaluation.unknowable),
-    "RandomHorizontalFlip": Op(Effect.MOVES, lowering.flip_columns, has_probability=True),
-    "RandomVerticalFlip": Op(Effect.MOVES, lowering.flip_rows, has_probability=True),
-    "RandomRotation": Op(Effect.MOVES, varies=_ranges("degrees")),
-    "RandomAffine": Op(Effect.MOVES, varies=_affine_is_random),
-    "RandomPerspective": Op(Effect.MOVES, varies=_always, has_probability=True),
-    "RandomZoomOut": Op(Effect.MOVES, varies=_always, has_probability=True),
+    "RandomResize": Op(Effect.SIZES, lowering.random_resize, _always, evaluation.unknowable),
+    "RandomShortestSize": Op(Effect.SIZES, lowering.random_shortest_size, _ranges("min_size"), evaluation.unknowable),
+    "ScaleJitter": Op(Effect.SIZES, lowering.scale_jitter, _ranges("scale_range"), evaluation.unknowable),
+    "RandomHorizontalFlip": Op(Effect.MOVES, lowering.flip_columns, edit=editing.flip_columns, has_probability=True),
+    "RandomVerticalFlip": Op(Effect.MOVES, lowering.flip_rows, edit=editing.flip_rows, has_probability=True),
+    "RandomRotation": Op(Effect.MOVES, varies=_ranges("degrees"), edit=editing.rotation),
+    "RandomAffine": Op(Effect.MOVES, varies=_affine_is_random, edit=editing.affine),
+    "RandomPerspective": Op(Effect.MOVES, varies=_always, edit=editing.perspective, has_probability=True),
+    "RandomZoomOut": Op(Effect.MOVES, lowering.zoom_out, _always, has_probability=True),
     "ElasticTransform": Op(Effect.MOVES, varies=_always),
-    "AugMix": _POLICY,
-    "AutoAugment": _POLICY,
-    "RandAugment": _POLICY,
-    "TrivialAugmentWide": _POLICY,
+    "AugMix": _policy(),
+    "AutoAugment": _policy(policies.auto_augment),
+    "RandAugment": _policy(policies.rand_augment),
+    "TrivialAugmentWide": _policy(policies.trivial_augment),
+    "ImageClassification": _wrapper(wrappers.classification_preset),
+    "SemanticSegmentation": _wrapper(wrappers.segmentation_preset),
     "Compose": Op(Effect.SEQUENCE),
     "RandomApply": Op(Effect.SEQUENCE, has_probability=True),
     "RandomChoice": Op(Effect.CHOICE),
@@ -147,13 +169,35 @@ _TIMM = {
     "MaybeToTensor": _TO_TENSOR,
     "MaybePILToTensor": _PIL_TO_TENSOR,
     "RandomResizedCropAndInterpolation": Op(
-        Effect.SIZES, lowering.random_resized_crop, _always, evaluation.for_resized_crop, _timm_crop_as_v2
+        Effect.SIZES, lowering.random_resized_crop, _always, evaluation.for_resized_crop, as_v2=_timm_crop_as_v2
     ),
-    "RandomErasing": _RANDOM_COLOUR,
-    "AugMixAugment": _POLICY,
-    "AutoAugment": _POLICY,
-    "RandAugment": _POLICY,
+    "RandomErasing": _random_colour(editing.timm_erasing),
+    "AugMixAugment": _policy(),
+    "AugmentOp": _policy(policies.timm_operation),
+    "AutoAugment": _policy(policies.timm_auto_augment),
+    "RandAugment": _policy(policies.timm_rand_augment),
 }
+_OPEN_CLIP = {
+    "MaybeToTensor": _TO_TENSOR,
+    "MaybeConvertMode": Op(Effect.COLOURS, lowering.convert_mode),
+    "_convert_to_rgb": Op(Effect.COLOURS, lowering.convert_mode),
+    "color_jitter": _wrapper(wrappers.open_clip_at_times),
+    "gray_scale": _wrapper(wrappers.open_clip_at_times),
+}
+_LIGHTLY = {
+    **dict.fromkeys(
+        (
+            "ToTensor RandomRotateDegrees BYOLView1Transform BYOLView2Transform DINOViewTransform IBOTViewTransform "
+            "MSNViewTransform SimCLRViewTransform SimSiamViewTransform SwaVViewTransform VICRegViewTransform"
+        ).split(),
+        _wrapper(wrappers.held_transform),
+    ),
+    "GaussianBlur": _random_colour(editing.lightly_blur),
+    "RandomSolarization": _wrapper(wrappers.lightly_solarization),
+    "RandomRotate": _wrapper(wrappers.lightly_rotation),
+}
+_VIEWS = Op(Effect.VIEWS, varies=_always, for_eval=evaluation.unknowable)
+_IMAGE_PROCESSOR = Op(Effect.UNKNOWN, stands_for=processors.steps_of, unchanged=processors.PixelValues)
 
 
 def _albumentations(effect: Effect, **more: Any) -> Op:
@@ -193,28 +237,31 @@ _LIBRARIES = {
     "torchvision.transforms.": _TORCHVISION,
     "timm.data.": _TIMM,
     "albumentations.": _ALBUMENTATIONS,
-    "datamodules.transforms.": {"Cover": Op(Effect.SIZES, lowering.cover)},
+    "open_clip.": _OPEN_CLIP,
+    "lightly.transforms.": _LIGHTLY,
+    "datamodules.transforms.": {
+        "Cover": Op(Effect.SIZES, lowering.cover),
+        "FloorCenterCrop": Op(Effect.SIZES, lowering.floor_center_crop),
+        "Views": _VIEWS,
+    },
 }
 _UNKNOWN = Op(Effect.UNKNOWN)
 
 
 def op_of(step: object) -> Op:
-    kind = type(step)
-    rows = next((rows for prefix, rows in _LIBRARIES.items() if kind.__module__.startswith(prefix)), {})
+    kind: Any = step if inspect.isfunction(step) else type(step)
+    rows = next((rows for prefix, rows in _LIBRARIES.items() if str(kind.__module__).startswith(prefix)), {})
     if kind.__name__ in rows:
         return rows[kind.__name__]
+    # lightly has thirty transforms that only choose the views for one base class.
+    if rows is _LIGHTLY and callable(step) and type(step).__call__.__qualname__ == "MultiViewTransform.__call__":
+        return _VIEWS
+    if processors.is_image_processor(step):
+        return _IMAGE_PROCESSOR
     if not is_albumentations(step):
         return _UNKNOWN
     bases = (_ALBUMENTATIONS_BASES.get(base.__name__) for base in kind.__mro__ if rows)
     return next(filter(None, bases), _ALBUMENTATIONS["Lambda"])
-
-
-def lower(step: object, state: State) -> Lowered | None:
-    """None if the step must run unchanged."""
-    try:
-        return op_of(step).lower(step, state)
-    except NotFusableError:
-        return None
 
 
 def is_albumentations(transform: object) -> bool:
@@ -230,21 +277,41 @@ def name_of(step: Any) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
 
 
-def flatten(transform: Any) -> Iterator[Any]:
-    """The steps that run one after another. An Albumentations pipeline counts as one."""
-    if (op := op_of(transform)).effect is Effect.SEQUENCE and not op.has_probability:
+def flatten(transform: Any, unwrap: bool = True) -> Iterator[Any]:
+    """The steps that run one after another. An Albumentations pipeline counts as one.
+
+    Unless told not to `unwrap`, a library's wrapper gives way to the steps that it stands for.
+    """
+    op = op_of(transform)
+    if op.effect is Effect.SEQUENCE and not op.has_probability:
         transform = transform.transforms
+    elif op.stands_for and unwrap:
+        transform = [op.stands_for(transform)]
+    elif op.unchanged:
+        transform = op.unchanged(transform)
     if isinstance(transform, list | tuple | ListConfig) or type(transform) is torch.nn.Sequential:
         for part in transform:
-            yield from flatten(part)
+            yield from flatten(part, unwrap)
     elif transform is not None and type(transform) is not torch.nn.Identity:
         yield transform
+
+
+def views_of(transform: Any) -> tuple[list[Any], list[Any]] | None:
+    """If the last step makes views: the steps before it, and each view's transform."""
+    *shared, last = [None, *flatten(transform, unwrap=False)]
+    return (shared[1:], list(last.transforms)) if op_of(last).effect is Effect.VIEWS else None
+
+
+def first_view(transform: Any) -> Any:
+    """The transform itself, unless it makes views."""
+    views = views_of(transform)
+    return [views[0], views[1][0]] if views else transform
 
 
 def leaves(transform: Any) -> Iterator[Any]:
     """Every step that may run, within whatever containers."""
     for step in flatten(transform):
-        if op_of(step).effect in CONTAINERS:
+        if op_of(step).effect in (*CONTAINERS, Effect.VIEWS):
             yield from leaves(list(step.transforms))
         else:
             yield step
@@ -252,14 +319,15 @@ def leaves(transform: Any) -> Iterator[Any]:
 
 def compiled_settings(transform: Any) -> list[object]:
     """All of a transform that a program copies. The user's own steps run as they are, so only their place counts."""
-    return [id(step) if op_of(step) is _UNKNOWN else _settings(step) for step in flatten(transform)]
+    steps = flatten(transform)
+    return [id(getattr(step, "processor", step)) if op_of(step) is _UNKNOWN else _settings(step) for step in steps]
 
 
 def _settings(step: Any) -> object:
-    if op_of(step).effect in CONTAINERS:
+    if op_of(step).effect in (*CONTAINERS, Effect.VIEWS):
         return getattr(step, "p", None), compiled_settings(list(step.transforms))
     arguments = inspect.signature(type(step)).parameters
-    return settings_of({name: value for name, value in vars(step).items() if name in arguments}, 2)
+    return settings_of({name: value for name, value in vars(step).items() if name in arguments}, 5)
 
 
 def may_move(transform: Any) -> bool:

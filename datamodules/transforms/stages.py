@@ -15,15 +15,25 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from datamodules.kernel import geometry
-from datamodules.kernel.geometry import Indices, StepTable, Windows
-from datamodules.kernel.passes import Form, Output, Pass, Step, split_into_passes, step_table
-from datamodules.kernel.picture import Picture, Size, as_image
-from datamodules.system.hashing import Hashes, digest
+from datamodules.kernel.passes import Pass, split_into_passes
+from datamodules.kernel.picture import Picture, as_image
+from datamodules.kernel.steps import NO_PARAMETERS, Drawer, Form, Output, Parameters, Step
+from datamodules.system.hashing import digest
 from datamodules.table.fields import IMAGE, Kind
+from datamodules.transforms.fusing import lower
 from datamodules.transforms.kinds import Partner
-from datamodules.transforms.lowering import State
-from datamodules.transforms.registry import CONTAINERS, Effect, Transform, flatten, lower, may_move, op_of, probability
+from datamodules.transforms.lowering import State, not_fusable
+from datamodules.transforms.registry import (
+    CONTAINERS,
+    Effect,
+    Transform,
+    flatten,
+    leaves,
+    may_move,
+    name_of,
+    op_of,
+    probability,
+)
 
 Images = dict[str, Any]  # one sample's, by field
 Kinds = Mapping[str, Kind]
@@ -37,6 +47,16 @@ class Unfused:
     number: int
     marked: bool = False
     partners: Mapping[Kind, Partner] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """A container's also names those of its steps that the kernel could not do within it."""
+        if op_of(self.transform).effect not in CONTAINERS:
+            return name_of(self.transform)
+        causes = [name_of(step) for step in leaves(self.transform) if op_of(step).edit is not_fusable]
+        return (
+            f"{name_of(self.transform)} of {' and '.join(dict.fromkeys(causes))}" if causes else name_of(self.transform)
+        )
 
     @cached_property
     def moves(self) -> bool:
@@ -61,7 +81,7 @@ class Unfused:
         if kind is Kind.IMAGE:
             return self.on_image(lambda image: self._v2.transform(image, parameters), value)
         if fixed := self._for_partners:
-            return fixed.apply(kind, value, fixed.draw_one(value.size, 0))
+            return fixed.apply(kind, value, fixed.draw.one(value.size, 0))
         return Picture.of(np.asarray(self._twins[kind].transform(as_image(value.pixels), parameters)))
 
     def on_image(self, transform: Transform, image: Any) -> Any:
@@ -98,7 +118,7 @@ class Unfused:
     def _for_partners(self) -> "Fused | None":
         """A step that draws nothing is the kernel's on the partners, which lets even CenterCrop pad a mask rightly."""
         lowered = lower(self._v2, State(Output()))
-        if lowered is None or any(step.random for step in lowered.steps):
+        if lowered is None or not all(step.is_fixed for step in lowered.steps):
             return None
         return Fused(Form.PIL, tuple(lowered.steps), Output(), partners=self.partners, is_last_move=False)
 
@@ -122,9 +142,9 @@ class Fused:
     partners: Mapping[Kind, Partner] = field(default_factory=dict)
     is_last_move: bool = True  # so the partners take their final form here
 
-    @property
+    @cached_property
     def moves(self) -> bool:
-        return bool(self.steps)
+        return any(step.moves for step in self.steps)
 
     def run(self, images: Images, kinds: Kinds, seed: int) -> Images:
         image = images[IMAGE]
@@ -134,25 +154,22 @@ class Fused:
             for stage in self.originals:
                 images = stage.run(images, kinds, seed)
             return images
-        windows = self.draw_one(picture.size, seed)
-        moved = {name: value for name, value in images.items() if self.steps} | {IMAGE: picture}
-        return images | {name: self.apply(kinds[name], value, windows) for name, value in moved.items()}
+        parameters = self.draw.one(picture.size, seed)
+        moved = {name: value for name, value in images.items() if self.moves} | {IMAGE: picture}
+        return images | {name: self.apply(kinds[name], value, parameters) for name, value in moved.items()}
 
-    def draw(self, sizes: Indices, seeds: Hashes) -> Windows:
-        """In one compiled call for all the samples, or small images would lose their speed."""
-        return geometry.draw(self._table, sizes, seeds)
+    @cached_property
+    def draw(self) -> Drawer:
+        return Drawer(self.steps)
 
-    def draw_one(self, size: Size, seed: int) -> Windows:
-        return geometry.draw_one(self._table, *size, np.uint64(seed))
-
-    def apply(self, kind: Kind, picture: Picture, windows: Windows, passes: Sequence[Pass] | None = None) -> Any:
+    def apply(self, kind: Kind, picture: Picture, parameters: Parameters, passes: Sequence[Pass] | None = None) -> Any:
         """`passes` are those that are left, if the cache has done the others."""
         *earlier, last = passes or self.passes[kind]
         for each in earlier:
-            picture = each(picture, windows)
+            picture = each(picture, parameters)
         if last.output.form is not Form.PIL:
-            return to_tensor(picture, last, windows)
-        picture = last(picture, windows) if last.steps or last.output != Output() else picture
+            return to_tensor(picture, last, parameters)
+        picture = last(picture, parameters) if last.steps or last.output != Output() else picture
         return as_image(picture.pixels) if kind is Kind.IMAGE else picture
 
     def steps_for(self, kind: Kind) -> tuple[Step, ...]:
@@ -164,18 +181,11 @@ class Fused:
         outputs[Kind.IMAGE] = self.output
         return {kind: split_into_passes(self.steps_for(kind), output) for kind, output in outputs.items()}
 
-    @cached_property
-    def _table(self) -> StepTable:
-        return step_table(self.steps)
 
-
-_NO_WINDOWS = np.zeros((1, 0, geometry.WINDOW_WIDTH), np.int64)
-
-
-def to_tensor(picture: Picture, last: Pass, windows: Windows = _NO_WINDOWS) -> torch.Tensor:
-    shape = 1, last.output.depth(picture.pixels.shape[2]), *last.size_after(picture.size, windows)
+def to_tensor(picture: Picture, last: Pass, parameters: Parameters = NO_PARAMETERS) -> torch.Tensor:
+    shape = 1, last.depth(picture.pixels.shape[2]), *last.size_after(picture.size, parameters)
     out = torch.empty(shape, dtype=last.output.dtype)
-    last.render_one(picture, windows, out.numpy())
+    last.render_one(picture, parameters, out.numpy())
     return out[0, 0] if last.output.form is Form.IDS else out[0]
 
 

@@ -1,10 +1,12 @@
 import gc
 import json
+import re
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from datamodules.app.config import compose, instantiate
 from tests.app.running import command
 from tests.data import class_folders, write
 
@@ -50,6 +52,22 @@ def test_bench_names_the_path_and_the_slowest_stage(capsys):
     assert command("bench", *FOLDER, "--seconds", "0.01") == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("Path: fused", "samples/s", "read", "decode", "transform", "(slowest)"))
+
+
+def test_bench_names_a_step_that_is_not_fused_and_its_cost(capsys):
+    steps = "[{_target_:torchvision.transforms.v2.AugMix},{_target_:torchvision.transforms.ToTensor}]"
+    assert command("bench", *FOLDER, f"data.train_transform={steps}", "--seconds", "0.01") == 0
+    cost = re.search(r"Off the fused path.*\n  AugMix: ([\d,]+) µs, \d+% of", capsys.readouterr().out)
+    assert int(cost[1].replace(",", "")) > 0
+
+
+@pytest.mark.parametrize(("name", "views"), [("resnet_v2", 1), ("deit", 1), ("simclr", 2), ("dino", 10)])
+def test_the_published_recipes_are_fused(name, views):
+    data = instantiate(compose([*FOLDER, f"transform={name}", "data.image_size=224"]).data)
+    assert data.train_dataloader().path.startswith("fused")
+    images = data.first_batch()[0]
+    assert len(images if views > 1 else [images]) == views
+    assert data.first_batch("predict")["image"].shape[1:] == (3, 224, 224)
 
 
 def test_cache_lists_and_clears_only_its_own_files(tmp_path, capsys):

@@ -24,7 +24,9 @@ RECIPES = {
     "two resizes": [v2.Resize(60), v2.RandomResizedCrop(24)],
     "pad, then resize": [v2.RandomCrop(90, 5), v2.Resize(24)],
     "enlarged": [v2.Resize((500, 500))],
-    "in workers": [v2.RandomResizedCrop(24), v2.RandAugment()],
+    "edited": [v2.Resize(28), v2.RandomCrop(24), v2.RandAugment(), v2.RandomHorizontalFlip(), v2.RandomErasing()],
+    "warped first": [v2.RandomRotation(30), v2.RandomResizedCrop(24), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)],
+    "in workers": [v2.RandomResizedCrop(24), v2.JPEG((30, 90))],
     "no geometry": [],
 }
 

@@ -21,7 +21,7 @@ from datamodules.sources import index
 from tests.data import PLAIN, TO_FLOAT, class_folders, folder, ids, jpeg, pixels, tar
 from tests.training import Recorder, fit, on_ranks, succeeded
 
-IN_WORKERS = [v2.RandomResizedCrop(96), v2.RandAugment(), *TO_FLOAT]
+IN_WORKERS = [v2.RandomResizedCrop(96), v2.JPEG((30, 90)), *TO_FLOAT]
 
 
 @pytest.fixture

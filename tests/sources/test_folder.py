@@ -108,11 +108,16 @@ def test_an_unlabelled_test_folder_is_for_prediction(tmp_path, name):
     assert (ids(module.predict_dataloader()), module.test_dataset) == ([name], None)
 
 
-def test_a_flat_folder_predicts_but_does_not_train_a_classifier(tmp_path):
+def test_a_flat_folder_gives_dicts_and_has_no_labels_to_ask_for(tmp_path):
     module = files(tmp_path, "1.jpg", "2.jpg", as_tuple="auto")
-    assert ids(module.predict_dataloader()) == ["1.jpg", "2.jpg"]
+    assert ids(module.predict_dataloader()) == sorted(ids(module.train_dataloader())) == ["1.jpg", "2.jpg"]
     with pytest.raises(DataError, match="have no labels"):
-        module.train_dataloader()
+        module.with_options(as_tuple=["image", "label"]).train_dataloader()
+
+
+def test_a_split_without_the_labels_that_training_has_is_refused(tmp_path):
+    with pytest.raises(DataError, match="no label"):
+        files(tmp_path, "train/a/1.jpg", "train/b/1.jpg", "val/2.jpg", as_tuple="auto").val_dataloader()
 
 
 def test_classes_picks_and_orders(tmp_path):

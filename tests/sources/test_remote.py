@@ -96,7 +96,7 @@ def test_cached_samples_are_not_fetched_again(server, kind):
 
 def test_workers_get_their_bytes_from_one_read_ahead(data, server):
     loader = module(
-        "tar", server.url, train_transform=[v2.Resize((8, 8)), v2.RandAugment(), *TO_FLOAT]
+        "tar", server.url, train_transform=[v2.Resize((8, 8)), v2.JPEG((30, 90)), *TO_FLOAT]
     ).train_dataloader()
     server.sent = 0
     assert len(set(ids(loader))) == 150

@@ -28,17 +28,21 @@ pairs = st.tuples(sides, sides)
 libraries = st.sampled_from([v1, v2])
 
 
+def pipeline(transform):
+    return Program.compile(transform).pipelines[0]
+
+
 def drawn(transform, size, seeds):
     """For each seed and step: top, left, height and width, and whether it flips."""
     sizes = np.array([size[::-1]] * len(seeds))
-    windows = Program.compile(transform).draw(sizes, np.array(seeds, np.uint64))
+    windows = pipeline(transform).head.draw(sizes, np.array(seeds, np.uint64)).windows
     flips = (windows[..., [geometry.DOWN]] < 0) | (windows[..., [geometry.ACROSS]] < 0)
     return np.concatenate([windows[..., [geometry.TOP, geometry.LEFT, geometry.HEIGHT, geometry.WIDTH]], flips], -1)
 
 
 def torchvision_result(image, transforms, seed):
     """Torchvision's own operations, given the parameters that the program draws."""
-    numbers = [step.number for step in Program.compile(transforms).head.steps]
+    numbers = [step.number for step in pipeline(transforms).head.steps]
     windows = drawn(transforms, image.size, [seed])[0].tolist()
     for number, step in enumerate(transforms, start=1):
         own, kind = [each for each, of in zip(windows, numbers, strict=True) if of == number], type(step).__name__
@@ -98,7 +102,7 @@ def recipes(filters):
 
 
 def differences(image, transforms, seed):
-    recipe = Program.compile(transforms)
+    recipe = pipeline(transforms)
     assert not recipe.rest
     try:
         expected = torchvision_result(image, transforms, seed)
@@ -177,7 +181,9 @@ class Shifted(v2.CenterCrop):
         [v1.Lambda(lambda image: v1.ToTensor()(image)), v1.CenterCrop(20), v1.Normalize(MEAN, STD)],
         [v2.ToImage(), v2.Lambda(lambda image: 255 - image, tv_tensors.Image)],
         [v1.Lambda(np.array), v2.ToPILImage(), v2.RandomInvert(1.0)],
-        [v2.GaussianBlur(3, 1.0), v2.Pad(2), v2.RandomInvert(1.0)],
+        [v2.RandomRotation((30, 30), expand=True), v2.Pad(2), v2.RandomInvert(1.0)],
+        [v1.ToTensor(), v1.Normalize(MEAN, STD), v2.GaussianBlur(3, 1.0)],
+        [v2.RandomApply([v2.CenterCrop(20), v2.RandomInvert(1.0)], 1.0)],
     ],
 )
 def test_other_steps_run_unchanged_in_workers(tmp_path, steps):
@@ -195,7 +201,7 @@ def test_reduced_scale_decoding_is_within_half_a_level_on_average(tmp_path, size
         tmp_path, {"a/0.jpg": encode(photo(0, (400, 300)).resize(size, Image.Resampling.BICUBIC), "JPEG", quality=90)}
     )
     transform = v2.Compose([v2.Resize(side), v2.CenterCrop(side), v2.PILToTensor()])
-    assert Program.compile(transform).head.passes[Kind.IMAGE][0].reduction(size[::-1]) > 1
+    assert pipeline(transform).head.passes[Kind.IMAGE][0].reduction(size[::-1]) > 1
     (row,) = rows(folder(tmp_path, **{**PLAIN, "train_transform": transform}).train_dataloader())
     assert gap(hwc(row["image"]), hwc(transform(Image.open(tmp_path / "a/0.jpg")))).mean() < 0.5
 
@@ -224,7 +230,7 @@ def test_crops_are_uniform_and_flips_independent_of_them():
 @pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this is that run")
 def test_the_kernel_stays_in_bounds(tmp_path):
     """These property tests once more, with Numba's checks on and so a compile cache of their own."""
-    files = [__file__, Path(__file__).parents[1] / "decode"]
+    files = [__file__, Path(__file__).with_name("test_edits.py"), Path(__file__).parents[1] / "decode"]
     command = [
         sys.executable,
         "-m",
@@ -235,7 +241,7 @@ def test_the_kernel_stays_in_bounds(tmp_path):
         "no:cacheprovider",
         *files,
         "-k",
-        "recipes or lanczos or generated",
+        "recipes or lanczos or generated or same_parameters or extreme",
     ]
     environment = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -46,11 +46,14 @@ def assert_aligned(row):
         [v2.ToImage(), v2.RandomApply([TO_FLOAT[-1]]), v2.RandomCrop(40), v2.RandomHorizontalFlip(), TO_FLOAT[-1]],
         [*TO_FLOAT, v2.RandomRotation(30), v2.RandomCrop(40), v2.CenterCrop(50)],
         [v1.RandomOrder([v1.RandomRotation(30), v1.RandomVerticalFlip(), v1.RandomSolarize(256)]), *TO_FLOAT],
+        [v2.RandomAffine(30, shear=9, interpolation=3), v2.RandomShortestSize([70, 90]), v2.RandomCrop(60), *TO_FLOAT],
+        [v2.RandomResize(70, 90), v2.RandomPerspective(0.3), v2.RandomRotation(30, expand=True), *TO_FLOAT],
         [v2.RandomZoomOut(p=0.8), v1.RandomRotation(9), v2.ScaleJitter((60, 60), (0.8, 1.2), 0), *TO_FLOAT],
     ],
 )
-def test_every_geometric_step_reaches_all_three(tmp_path, steps):
-    loader = triples(tmp_path, train_transform=steps).train_dataloader()
+@pytest.mark.parametrize("fuse", [True, False])
+def test_every_geometric_step_reaches_all_three(tmp_path, steps, fuse):
+    loader = triples(tmp_path, train_transform=steps, fuse=fuse).train_dataloader()
     seen = rows(loader) + rows(loader)
     for row in seen:
         assert gap(row["image"], row["conditioning_image"]).mean() < 0.01

@@ -25,6 +25,7 @@ sample_transform: null
 train_sample_transform: null
 eval_sample_transform: null
 kinds: null
+fuse: true
 channels_last: false
 normalize_on_device: false
 mask_values: null

@@ -26,6 +26,11 @@ def fields(batch: Any) -> Batch:
     return {IMAGE: named["pixel_values"], **named} if "pixel_values" in named else named
 
 
+def has_views(images: Any) -> bool:
+    """Whether this is a batch for each view, and not one batch, which is a list too if its sizes differ."""
+    return isinstance(images, list) and all(isinstance(each, Tensor) and each.ndim == 4 for each in images)
+
+
 class ReferenceModel(LightningModule):
     """Metrics go through torchmetrics, whose sums are exact on any number of ranks; `sync_dist` means are not."""
 
@@ -70,8 +75,10 @@ class ReferenceModel(LightningModule):
     def _step(self, stage: str, batch: Batch, loader: int = 0) -> Tensor:
         if self.needs not in batch:
             raise OptionError(f"{type(self).__name__} needs a {self.needs}, but the batches have only {list(batch)}.")
+        if has_views(batch[IMAGE]) and self.needs != IMAGE:
+            raise OptionError(f"{type(self).__name__} takes one view of each image. For several, set model=simclr.")
         loss, outcome = self.score(batch)
-        count = len(batch[IMAGE])
+        count = len(batch[IMAGE][0] if has_views(batch[IMAGE]) else batch[IMAGE])
         prefixes = dict.fromkeys([self._sets[stage][loader], stage] if loader == 0 else [self._sets[stage][loader]])
         for prefix, name in product(prefixes, self._makers):
             metric, values = self.metrics[_key(prefix, name)], (loss.detach(), count) if name == "loss" else outcome
