@@ -31,7 +31,7 @@ def compare(name: str, contenders: Contenders, rounds: int, seconds: float) -> N
     for key, each in medians.items():
         ratios = ", ".join(f"{each.rate / rate:.2f}× {rival}" for rival, rate in rivals.items() if key not in rivals)
         figures = f"{each.rate:>9,.0f} {each.first_epoch:>11,.0f} {each.first_batch:>9.2f} {each.memory:>8,.0f}"
-        print(f"{name:<16} {key:<13} {figures}  {ratios}", flush=True)
+        print(f"{name:<17} {key:<14} {figures}  {ratios}", flush=True)
 
 
 def run(name: str, inputs: Inputs, arguments: argparse.Namespace) -> None:
@@ -64,7 +64,7 @@ def main() -> None:
     inputs = Inputs(arguments.samples.absolute(), arguments.scratch.absolute())
     os.environ["DATAMODULES_HOME"] = str(inputs.scratch / "home")
 
-    print(f"{'workload':<16} {'loader':<13} samples/s first epoch 1st batch  peak MB  ratios")
+    print(f"{'workload':<17} {'loader':<14} samples/s first epoch 1st batch  peak MB  ratios")
     for name in arguments.names or [*WORKLOADS, *STUDIES]:
         # Apart, or the next would reuse this one's heap and seem to need less memory.
         isolated(partial(run, name, inputs, arguments))

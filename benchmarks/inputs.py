@@ -55,6 +55,12 @@ class Inputs:
         _copies(self._files("imagenet-sample/*.JPEG"), 2000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 
     @made_once
+    def insects(self, out: Path) -> None:
+        """Other ImageNet JPEGs, which nothing is tuned on."""
+        files = [file for file in self._files("hymenoptera_data/*/*/*.jpg") if Image.open(file).format == "JPEG"]
+        _copies(files, 1536, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+
+    @made_once
     def coco(self, out: Path) -> None:
         _copies(self._files("coco-captions/val2017/*.jpg"), 1000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 

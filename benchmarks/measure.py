@@ -59,4 +59,4 @@ def memory() -> float:
 
 
 def _size(batch: Any) -> int:
-    return len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0])
+    return len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch[-1])

@@ -1,4 +1,4 @@
-"""The peers, each set up as its own documentation advises. Each gives an iterable of batches that start with images."""
+"""The peers, each set up as its own documentation advises. Each gives an iterable of batches."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -88,23 +88,45 @@ def huggingface(path: Path, transform: Any, batch_size: int) -> Iterable[Any]:
     return stock(datasets.load_from_disk(str(path)).with_transform(apply), batch_size)
 
 
+def dali_crop(files: Any) -> Any:
+    from nvidia.dali import fn
+
+    crop = {"random_area": [0.08, 1.0], "random_aspect_ratio": [0.75, 4 / 3], "num_attempts": 10}
+    return fn.decoders.image_random_crop(files, device="cpu", **crop)
+
+
+def dali_floats(images: Any, flips: bool = True, **crop: Any) -> Any:
+    from nvidia.dali import fn, types
+
+    levels = {"mean": [255 * each for each in MEAN], "std": [255 * each for each in STD]}
+    mirror = fn.random.coin_flip() if flips else 0
+    return fn.crop_mirror_normalize(images, mirror=mirror, dtype=types.FLOAT, **levels, **crop)
+
+
+def dali_training(files: Any) -> list[Any]:
+    from nvidia.dali import fn
+
+    return [dali_floats(fn.resize(dali_crop(files), size=[224, 224]))]
+
+
+def dali_evaluation(files: Any) -> list[Any]:
+    from nvidia.dali import fn
+
+    return [dali_floats(fn.resize(fn.decoders.image(files, device="cpu"), resize_shorter=256), False, crop=[224, 224])]
+
+
 class Dali:
-    """On the CPU, decoding only the crop. Its output stays in its own buffers, which spares it a copy."""
+    """On the CPU, decoding only the crop where there is one. Its output stays in its own buffers, sparing it a copy."""
 
-    def __init__(self, root: Path, batch_size: int, training: bool = True) -> None:
-        from nvidia.dali import fn, pipeline_def, types
+    def __init__(
+        self, root: Path, batch_size: int, graph: Callable[[Any], list[Any]] = dali_training, conditionals: bool = False
+    ) -> None:
+        from nvidia.dali import fn, pipeline_def
 
-        @pipeline_def(batch_size=batch_size, num_threads=CORES, device_id=None, prefetch_queue_depth=2)
+        @pipeline_def(batch_size=batch_size, num_threads=CORES, device_id=None, enable_conditionals=conditionals)
         def pipeline() -> Any:
-            files, labels = fn.readers.file(file_root=str(root), random_shuffle=training, name="files")
-            if training:
-                crop = {"random_area": [0.08, 1.0], "random_aspect_ratio": [0.75, 4 / 3], "num_attempts": 10}
-                images = fn.resize(fn.decoders.image_random_crop(files, device="cpu", **crop), size=[224, 224])
-            else:
-                images = fn.resize(fn.decoders.image(files, device="cpu"), resize_shorter=256)
-            levels = {"mean": [255 * each for each in MEAN], "std": [255 * each for each in STD]}
-            mirror = fn.random.coin_flip() if training else 0
-            return fn.crop_mirror_normalize(images, crop=[224, 224], mirror=mirror, dtype=types.FLOAT, **levels), labels
+            files, labels = fn.readers.file(file_root=str(root), random_shuffle=True, name="files")
+            return *graph(files), labels
 
         self.pipeline = pipeline()
         self.pipeline.build()

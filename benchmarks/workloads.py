@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import MNIST, ImageFolder
 from torchvision.transforms import v2
 
 import datamodules as dms
-from benchmarks import peers
+from benchmarks import peers, recipes
 from benchmarks.inputs import Inputs
 from benchmarks.peers import MEAN, STD
 from benchmarks.s3 import distant_bucket
+from datamodules.collate import Mix
 from tests.servers import s3_options
 from tests.tiny import clip_processor
 
@@ -27,6 +28,7 @@ CROP = [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip()]
 TRAIN = v1.Compose([*CROP, *TO_FLOATS])
 EVAL = v1.Compose([v1.Resize(256), v1.CenterCrop(224), *TO_FLOATS])
 SMALL = v1.Compose([v1.RandomCrop(32, padding=4), v1.RandomHorizontalFlip(), *TO_FLOATS])
+SMALL_POLICY = v1.Compose([*SMALL.transforms[:2], v1.RandAugment(), *TO_FLOATS, v1.RandomErasing(0.25)])
 
 WORKLOADS: dict[str, Callable[[Inputs], Contenders]] = {}
 
@@ -55,9 +57,18 @@ def imagenet(inputs: Inputs) -> Contenders:
     return folder(root, TRAIN) | {"DALI": partial(peers.Dali, root, 64), "FFCV": ffcv}
 
 
+def published(name: str, inputs: Inputs) -> Contenders:
+    root = inputs.insects
+    others = {"DALI": recipes.dali, "Albumentations": recipes.albumentations}
+    return folder(root, recipes.transform(name)) | {key: partial(each, name, root, 64) for key, each in others.items()}
+
+
+WORKLOADS |= {name: partial(published, name) for name in recipes.NAMES}
+
+
 @workload
 def evaluation(inputs: Inputs) -> Contenders:
-    return folder(inputs.imagenet, EVAL) | {"DALI": partial(peers.Dali, inputs.imagenet, 64, training=False)}
+    return folder(inputs.imagenet, EVAL) | {"DALI": partial(peers.Dali, inputs.imagenet, 64, peers.dali_evaluation)}
 
 
 @workload
@@ -80,6 +91,34 @@ def small_arrays(inputs: Inputs) -> Contenders:
 @workload
 def small_jpegs(inputs: Inputs) -> Contenders:
     return folder(inputs.small_jpegs, SMALL, batch_size=256)
+
+
+@workload
+def small_policy(inputs: Inputs) -> Contenders:
+    images = np.load(inputs.small_arrays / "images.npy")
+    data = images, np.arange(len(images)) % 10
+    return {
+        "ours": ours(dms.DatasetDataModule, data, train_transform=SMALL_POLICY, batch_size=256)["ours"],
+        "stock": partial(peers.stock_arrays, images[:10_000], SMALL_POLICY, 256),
+    }
+
+
+@workload
+def small_jpeg_policy(inputs: Inputs) -> Contenders:
+    return folder(inputs.small_jpegs, SMALL_POLICY, batch_size=256)
+
+
+@workload
+def mix(inputs: Inputs) -> Contenders:
+    from timm.data import Mixup
+
+    root, transform = inputs.insects, recipes.transform("deit")
+    timms = Mixup(0.8, 1.0, num_classes=10)
+    contenders = ours(
+        dms.ImageFolderDataModule, root, train_transform=transform, collate_fn=Mix(0.8, label_smoothing=0.1)
+    )
+    collate = {"collate_fn": lambda samples: timms(*default_collate(samples))}
+    return contenders | {"stock": lambda: peers.stock(ImageFolder(root, transform), 64, **collate)}
 
 
 @workload
