@@ -5,6 +5,7 @@ one-dimensional arrays, and are checked under NUMBA_BOUNDSCHECK=1 like any other
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
@@ -38,6 +39,47 @@ class _LanesModel(models.PrimitiveModel):
 _lanes = _Lanes()
 
 
+@dataclass(frozen=True)
+class Integers:
+    """A vector of whole numbers, whose arithmetic is written out as instructions. A lone number goes in every lane."""
+
+    builder: Any
+    value: Any
+
+    def __add__(self, other: Any) -> "Integers":
+        return self._with("add", other)
+
+    def __sub__(self, other: Any) -> "Integers":
+        return self._with("sub", other)
+
+    def __mul__(self, other: Any) -> "Integers":
+        return self._with("mul", other)
+
+    def __or__(self, other: Any) -> "Integers":
+        return self._with("or_", other)
+
+    def __rshift__(self, bits: int) -> "Integers":
+        return self._with("ashr", bits)
+
+    def widened(self, bits: int, signed: bool = False) -> "Integers":
+        extend = self.builder.sext if signed else self.builder.zext
+        return Integers(self.builder, extend(self.value, ir.VectorType(ir.IntType(bits), self.value.type.count)))
+
+    def narrowed(self, bits: int) -> "Integers":
+        narrow = ir.VectorType(ir.IntType(bits), self.value.type.count)
+        return Integers(self.builder, self.builder.trunc(self.value, narrow))
+
+    def _with(self, operation: str, other: Any) -> "Integers":
+        vector = self.value.type
+        if isinstance(other, Integers):
+            other = other.value
+        elif isinstance(other, int):
+            other = vector([other] * vector.count)
+        else:
+            other = _repeated(self.builder, other, vector.count)
+        return Integers(self.builder, getattr(self.builder, operation)(self.value, other))
+
+
 def address(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> tuple[Any, Any]:
     """The address of `count` elements of an array, and their vector type."""
     array = context.make_array(array_type)(context, builder, value)
@@ -48,12 +90,12 @@ def address(context: Any, builder: Any, array_type: Any, value: Any, index: Any,
     return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer()), vector
 
 
-def _load(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> Any:
+def load_vector(context: Any, builder: Any, array_type: Any, value: Any, index: Any, count: int) -> Any:
     pointer, vector = address(context, builder, array_type, value, index, count)
     return builder.load(pointer, align=1, typ=vector)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: range | list[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, picks: range | list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), list(picks)))
 
 
@@ -70,13 +112,12 @@ def _floats(values: Sequence[float]) -> Any:
 
 def _repeated(builder: Any, value: Any, count: int) -> Any:
     one = builder.insert_element(ir.VectorType(value.type, count)(None), value, ir.IntType(32)(0))
-    return _shuffle(builder, one, one, [0] * count)
+    return shuffle(builder, one, one, [0] * count)
 
 
-def _as_bytes(builder: Any, levels: Any) -> Any:
-    """Cut to whole levels from 0 to 255. In this form, LLVM finds the CPU's saturating instructions."""
-    count = levels.type.count
-    whole = builder.fptosi(levels, ir.VectorType(ir.IntType(32), count))
+def saturated_bytes(builder: Any, whole: Any) -> Any:
+    """Held from 0 to 255. In this form, LLVM finds the CPU's saturating instructions."""
+    count = whole.type.count
     for comparison, bound in ((">", whole.type([0] * count)), ("<", whole.type([255] * count))):
         whole = builder.select(builder.icmp_signed(comparison, whole, bound), whole, bound)
     return builder.trunc(whole, ir.VectorType(ir.IntType(8), count))
@@ -97,7 +138,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     """32 floats, or 32 bytes as floats."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loaded = _load(context, builder, array, args[0], args[1], LANES)
+        loaded = load_vector(context, builder, array, args[0], args[1], LANES)
         return loaded if array.dtype == types.float32 else builder.uitofp(loaded, _VECTOR)
 
     return _lanes(array, types.intp), emit
@@ -110,12 +151,12 @@ def load_pixels(_: Any, line: Any, starts: Any, index: Any, shift: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         parts = []
         for pixel in _IN_PLACE:
-            start = _load(context, builder, starts, args[1], builder.add(args[2], args[2].type(pixel)), 1)
+            start = load_vector(context, builder, starts, args[1], builder.add(args[2], args[2].type(pixel)), 1)
             at = builder.add(builder.extract_element(start, ir.IntType(32)(0)), args[3])
-            parts.append(_load(context, builder, line, args[0], at, 4))
+            parts.append(load_vector(context, builder, line, args[0], at, 4))
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_shuffle(builder, left, right, range(2 * left.type.count)) for left, right in pairs]
+            parts = [shuffle(builder, left, right, range(2 * left.type.count)) for left, right in pairs]
         return parts[0]
 
     return _lanes(line, starts, types.intp, types.intp), emit
@@ -126,9 +167,9 @@ def _run_loader(order: range) -> Any:
 
     def load_run(_: Any, array: Any, index: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            run = _load(context, builder, array, args[0], args[1], 3 * PIXELS)
+            run = load_vector(context, builder, array, args[0], args[1], 3 * PIXELS)
             picks = [3 * order[pixel] + lane % 3 for pixel in _IN_PLACE for lane in range(4)]
-            return builder.uitofp(_shuffle(builder, run, run, picks), _VECTOR)
+            return builder.uitofp(shuffle(builder, run, run, picks), _VECTOR)
 
         return _lanes(array, types.intp), emit
 
@@ -178,7 +219,7 @@ def store_planes(_: Any, planes: Any, index: Any, stride: Any, vector: Any) -> A
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for channel in range(3):
             at = builder.add(args[1], builder.mul(args[2], args[2].type(channel)))
-            plane = _shuffle(builder, args[3], args[3], [4 * place + channel for place in PLACES])
+            plane = shuffle(builder, args[3], args[3], [4 * place + channel for place in PLACES])
             builder.store(plane, address(context, builder, planes, args[0], at, PIXELS)[0], align=1)
 
     return types.void(planes, types.intp, types.intp, _lanes), emit
@@ -195,11 +236,11 @@ def convolve(_: Any, source: Any, target: Any, index: Any, step: Any, weights: A
         shorts, words = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(32), LANES)
 
         def levels(at: Any) -> Any:
-            return builder.zext(_load(context, builder, source, args[0], at, LANES), shorts)
+            return builder.zext(load_vector(context, builder, source, args[0], at, LANES), shorts)
 
         def weighted(values: Any, tap: Any) -> Any:
-            weight = _load(context, builder, weights, args[4], tap, 1)
-            return builder.mul(builder.zext(values, words), _shuffle(builder, weight, weight, [0] * LANES))
+            weight = load_vector(context, builder, weights, args[4], tap, 1)
+            return builder.mul(builder.zext(values, words), shuffle(builder, weight, weight, [0] * LANES))
 
         middle, step, half = args[2], args[3], words([1 << (WEIGHT_BITS - 1)] * LANES)
         total = cgutils.alloca_once_value(builder, builder.add(weighted(levels(middle), step.type(0)), half))
@@ -238,10 +279,10 @@ def interpolator(polynomials: Sequence[Sequence[float]], bias: float) -> Any:
             for row in range(side):
                 at = builder.add(args[1], builder.mul(args[2], args[2].type(row)))
                 levels = builder.bitcast(
-                    _load(context, builder, words, args[0], at, side), ir.VectorType(ir.IntType(8), 4 * side)
+                    load_vector(context, builder, words, args[0], at, side), ir.VectorType(ir.IntType(8), 4 * side)
                 )
                 levels = builder.uitofp(levels, ir.VectorType(ir.FloatType(), 4 * side))
-                weight = _shuffle(builder, of_rows, of_rows, [row] * 4 * side)
+                weight = shuffle(builder, of_rows, of_rows, [row] * 4 * side)
                 total = (
                     builder.fmul(levels, weight)
                     if total is None
@@ -250,10 +291,11 @@ def interpolator(polynomials: Sequence[Sequence[float]], bias: float) -> Any:
             pixel = builder.fmul(total, weights(builder, args[3], 4))
             while (count := pixel.type.count) > 4:
                 halves = (
-                    _shuffle(builder, pixel, pixel, half) for half in (range(count // 2), range(count // 2, count))
+                    shuffle(builder, pixel, pixel, half) for half in (range(count // 2), range(count // 2, count))
                 )
                 pixel = builder.fadd(*halves)
-            return builder.bitcast(_as_bytes(builder, builder.fadd(pixel, _floats([bias] * 4))), ir.IntType(32))
+            whole = builder.fptosi(builder.fadd(pixel, _floats([bias] * 4)), ir.VectorType(ir.IntType(32), 4))
+            return builder.bitcast(saturated_bytes(builder, whole), ir.IntType(32))
 
         return types.uint32(words, types.intp, types.intp, types.float32, types.float32), emit
 

@@ -1,6 +1,9 @@
+import io
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import simplejpeg
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
@@ -61,10 +64,53 @@ def test_parts_of_generated_jpegs_have_the_pixels_of_the_whole(data, reduction, 
     assert np.array_equal(within(part, box), within(whole, box))
 
 
+def by_libjpeg(data, reduction=1):
+    height, width = (-(-side // reduction) for side in simplejpeg.decode_jpeg_header(data, strict=False)[:2])
+    return simplejpeg.decode_jpeg(data, min_height=height, min_width=width, strict=False)
+
+
+@settings(max_examples=300)
+@given(jpegs(progressive=False), st.sampled_from([1, 1, 2, 4, 8]), SHARES, SHARES)
+def test_our_decoder_gives_libjpegs_very_pixels_for_generated_jpegs(data, reduction, rows, columns):
+    assume(len(data) > 8 << 10)
+    expected = by_libjpeg(data, reduction)
+    for top, left, bottom, right in ((0, 0, *expected.shape[:2]), box_of(expected.shape, rows, columns)):
+        left -= left % 2
+        actual = Jpeg.parse(data)._box((top, left, bottom, right), reduction)
+        assert np.array_equal(actual, expected[top:bottom, left:right])
+
+
+@settings(max_examples=500)
+@given(jpegs(progressive=False, exif=b""), st.sampled_from([1, 1, 2, 4, 8]), st.integers(0, 1 << 32))
+def test_damage_in_generated_jpegs_gives_libjpegs_pixels_or_its_refusal(data, reduction, seed):
+    random, damaged = np.random.default_rng(seed), np.frombuffer(data, np.uint8).copy()
+    at = random.integers(2, Jpeg.parse(data).scan_at + 14 if seed % 2 else len(data) - 2, random.integers(1, 4))
+    damaged[at] = random.choice([0, 255, *random.integers(0, 256, 4)], len(at))
+    jpeg = Jpeg.parse(damaged.tobytes())
+    assume(jpeg and jpeg.whole and jpeg.height * jpeg.width < 1 << 22)
+    results = []
+    for read in (lambda: jpeg.decode(reduction)[0], lambda: jpeg._down_to(jpeg.height, reduction)):
+        try:
+            results.append(read().tobytes())
+        except ValueError:
+            results.append(None)
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("subsampling", ["440", "411"])
+def test_rarer_kinds_of_jpeg_have_pillows_pixels(subsampling):
+    image = noise(0, (150, 120))
+    for data in (
+        simplejpeg.encode_jpeg(np.asarray(image), colorsubsampling=subsampling),
+        encode(image, "JPEG", keep_rgb=True),
+    ):
+        assert np.array_equal(decode(data).pixels, Image.open(io.BytesIO(data)))
+
+
 @pytest.mark.parametrize("options", [{}, {"subsampling": 0, "optimize": True}, {"restart_marker_rows": 1}])
 def test_little_more_than_the_crop_is_decoded(options):
     part = decode(encode(noise(0, (400, 400)), "JPEG", **options), needed=lambda *_: (200, 200, 264, 264))
-    assert max(part.pixels.shape) <= 96
+    assert max(part.pixels.shape) == 64
 
 
 @pytest.mark.parametrize("needed", [None, lambda *_: (0, 0, 8, 8)])
