@@ -16,6 +16,8 @@ from datamodules.kernel.picture import PLACE_VALUES, Box, Picture, Size, stacked
 from datamodules.kernel.steps import Colour, Form, Output, Parameters, Step, cacheable_steps
 from datamodules.kernel.store import Array, Floats
 
+MOST_REDUCTION = 8
+
 _MOST_PIXELS_BETWEEN = 1 << 18  # two passes, so that they stay in the CPU's cache
 _LUMA = (0.299, 0.587, 0.114)
 # A reduced-scale decode leaves the typical crop, and the smallest, this much larger than the output. With less than
@@ -105,8 +107,10 @@ class Pass:
         """How much smaller an image may be decoded. The random crop has no say, so the cache can keep the result."""
         if not self._may_be_reduced or min(size) < 128:
             return 1
-        room = min(self._shrinkage(size, 0.5) / _HEADROOM, self._shrinkage(size, 0.0) / _LEAST_HEADROOM)
-        return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+        room = self._shrinkage(size, 0.5) / _HEADROOM
+        if room >= 2:
+            room = min(room, self._shrinkage(size, 0.0) / _LEAST_HEADROOM)
+        return MOST_REDUCTION if room >= MOST_REDUCTION else 4 if room >= 4 else 2 if room >= 2 else 1
 
     def warm_up(self) -> None:
         """Compile, or load from Numba's cache, all that `render` may call."""

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Weights, taps
-from datamodules.kernel.geometry import FILL, Indices, Windows, plan
+from datamodules.kernel.geometry import FILL, Axis, Indices, Windows, plan
 from datamodules.kernel.picture import Box
 from datamodules.kernel.simd import (
     LANES,
@@ -102,9 +102,21 @@ def render(
 def extent(windows: Windows, height: int, width: int, reduction: int) -> Box:
     """The stored pixels that it takes to make one result."""
     rows, columns, radius = plan(windows, height, width)
-    top, bottom = _reach(*taps(rows, radius, reduction))
-    left, right = _reach(*taps(columns, radius, reduction))
+    top, bottom = _reach(*taps(_ends(rows), radius, reduction))
+    left, right = _reach(*taps(_ends(columns), radius, reduction))
     return top, left, bottom, right
+
+
+@inner()
+def _ends(axis: Axis) -> Axis:
+    """With only the picks that reach furthest: the first, the last, and padding if there is any."""
+    ends = np.empty(3, np.int64)
+    ends[0] = ends[1] = ends[2] = axis.picks[0]
+    for pick in axis.picks:
+        ends[0], ends[1] = min(ends[0], pick), max(ends[1], pick)
+        if ends[2] == FILL or FILL != pick < ends[2]:
+            ends[2] = pick
+    return Axis(axis.source, axis.resized, ends)
 
 
 @inner()

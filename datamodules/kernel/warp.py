@@ -41,19 +41,20 @@ def warp(image: Bytes, arguments: Arguments) -> None:
     words = _packed(levels, apart, height, width)
     places, across, down = np.empty(width, np.int32), np.empty(width, np.float32), np.empty(width, np.float32)
     row = np.empty(width, np.uint32)
+    a, b, c, d, e, f, g, h = mapping
+    ahead = 0.0 if filter == Filter.NEAREST else 0.5
     for y in range(height):
-        _locate(mapping, y, height, width, 0.0 if filter == Filter.NEAREST else 0.5, places, across, down)
-        if filter == Filter.NEAREST:
-            for x in range(width):
-                row[x] = fill if places[x] == _OUTSIDE else words[np.uint32(places[x])]
-        elif filter == Filter.BILINEAR:
-            for x in range(width):
-                at = places[x] - pitch - 1
-                row[x] = fill if places[x] == _OUTSIDE else _bilinear(words, at, pitch, across[x], down[x])
+        if a == 1 and d == g == h == 0:  # a row is only shifted, so all of its pixels have the same fractions
+            u, v = c + b * (y + 0.5) + 0.5, f + e * (y + 0.5)
+            first, end = int(min(max(np.ceil(-u), 0), width)), int(min(max(np.ceil(width - u), 0), width))
+            place, right, lower = _place(u + first, v, height, width, ahead)
+            row[:] = fill
+            for x in range(0 if place == _OUTSIDE else end - first):
+                row[np.uint64(first + x)] = _sample(filter, words, int(place) + x, pitch, right, lower)
         else:
+            _locate(mapping, y, height, width, ahead, places, across, down)
             for x in range(width):
-                at = places[x] - 2 * pitch - 2
-                row[x] = fill if places[x] == _OUTSIDE else _bicubic(words, at, pitch, across[x], down[x])
+                row[x] = fill if places[x] == _OUTSIDE else _sample(filter, words, places[x], pitch, across[x], down[x])
         for channel in range(channels):
             start, shift = channel * apart + y * width, np.uint32(8 * channel)
             for x in range(width):
@@ -61,24 +62,41 @@ def warp(image: Bytes, arguments: Arguments) -> None:
 
 
 @inline()
+def _sample(filter: int, words: Words, place: int, pitch: int, across: np.float32, down: np.float32) -> np.uint32:
+    word: np.uint32
+    if filter == Filter.NEAREST:
+        word = words[np.uint64(place)]
+    elif filter == Filter.BILINEAR:
+        word = _bilinear(words, place - pitch - 1, pitch, across, down)
+    else:
+        word = _bicubic(words, place - 2 * pitch - 2, pitch, across, down)
+    return word
+
+
+@inline(error_model="numpy")
 def _locate(
     mapping: Matrix, y: int, height: int, width: int, ahead: float, places: Places, across: Floats, down: Floats
 ) -> None:
     """For each pixel of a row, the word that lies `ahead` of its place in the input, and the fractions beyond that."""
     a, b, c, d, e, f, g, h = mapping
     c, f, depth = c + b * (y + 0.5), f + e * (y + 0.5), 1 + h * (y + 0.5)
-    pitch = np.int32(width + 2 * _BORDER)
-    is_affine = g == 0 and h == 0
-    for x in range(width):
-        centre = float(np.int32(x)) + 0.5
-        u, v = a * centre + c, d * centre + f
-        if not is_affine:
-            u, v = u / (g * centre + depth), v / (g * centre + depth)
-        inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
-        u, v = (u + ahead if inside else 0.0), (v + ahead if inside else 0.0)
-        column, line = np.int32(u), np.int32(v)
-        places[x] = np.int32((line + _BORDER) * pitch + column + _BORDER) if inside else np.int32(_OUTSIDE)
-        across[x], down[x] = u - column, v - line
+    if g == 0 and h == 0:
+        for x in range(width):
+            centre = float(np.int32(x)) + 0.5
+            places[x], across[x], down[x] = _place(a * centre + c, d * centre + f, height, width, ahead)
+    else:
+        for x in range(width):
+            centre = float(np.int32(x)) + 0.5
+            u, v = (a * centre + c) / (g * centre + depth), (d * centre + f) / (g * centre + depth)
+            places[x], across[x], down[x] = _place(u, v, height, width, ahead)
+
+
+@inline()
+def _place(u: float, v: float, height: int, width: int, ahead: float) -> tuple[np.int32, np.float32, np.float32]:
+    inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
+    column, line, pitch = np.floor(u + ahead), np.floor(v + ahead), width + 2.0 * _BORDER
+    place = (line + _BORDER) * pitch + column + _BORDER if inside else float(_OUTSIDE)
+    return np.int32(place), np.float32(u + ahead - column), np.float32(v + ahead - line)
 
 
 @inner()

@@ -16,7 +16,7 @@ from datamodules.decode.masks import MaskFormat
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
 from datamodules.kernel.geometry import Indices, Move
-from datamodules.kernel.passes import Pass, split_into_passes
+from datamodules.kernel.passes import MOST_REDUCTION, Pass, split_into_passes
 from datamodules.kernel.picture import Box, Picture, Size, stacked_layouts
 from datamodules.kernel.steps import Drawer, Output, Parameters, Step, cacheable_steps
 from datamodules.table import Arrays, ImageColumn
@@ -171,7 +171,11 @@ class ImageReader:
         return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None)
 
     def _reduction(self, size: Size) -> int:
-        return min(each.reduction(size) for each in self._first_passes)
+        least = MOST_REDUCTION
+        for each in self._first_passes:
+            if least > 1:
+                least = min(least, each.reduction(size))
+        return least
 
     @cached_property
     def _first_passes(self) -> Passes:
