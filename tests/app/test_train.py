@@ -10,12 +10,13 @@ import pytest
 import torch
 import torchvision
 from omegaconf import OmegaConf
+from PIL import Image
 
 from datamodules.app import demo
 from datamodules.app.config import CONFIGS
 from datamodules.options import Options
 from tests.app.running import command
-from tests.data import class_folders, jpeg, write
+from tests.data import class_folders, encode, jpeg, write
 from tests.modules.cases import CASES, LISTED, listed_images, write_mnist
 from tests.servers import free_port, http_server
 from tests.sources.test_torchvision import write_cifar
@@ -100,6 +101,20 @@ def test_the_other_groups(photos, choice):
         assert "do not stack" in command("train", *QUICK, *FOLDER, choice)
     else:
         assert train(*FOLDER, *choice.split())["train/loss"] > 0
+
+
+def test_simclr_reports_its_nearest_neighbours_and_trains_without_labels(tmp_path):
+    """Each class is one colour, which any features tell apart."""
+    colours = {"red": (200, 0, 0), "blue": (0, 0, 200)}
+    files = {
+        f"{name}/{n}.png": encode(Image.new("RGB", (20, 20), each)) for name, each in colours.items() for n in range(8)
+    }
+    simclr = "experiment=simclr", "data=image_folder", "data.image_size=16"
+    assert (
+        train(*simclr, f"data.root={write(tmp_path / 'colours', files)}", "data.val_split=4")["val/knn_accuracy"] == 1
+    )
+    assert list(train(*simclr, f"data.root={tmp_path / 'colours/red'}")) == ["train/loss"]
+    assert "model=simclr" in command("train", *QUICK, *simclr, "data.root=colours", "model=cnn")
 
 
 @pytest.mark.parametrize(("label", "metric"), [(lambda n: n / 4, "mean_error"), (lambda n: ["a", "b"][: n % 3], "f1")])

@@ -67,7 +67,7 @@ def colour_steps(draw):
 @settings(max_examples=500)
 @given(images(), colour_steps())
 def test_colour_steps_give_pillows_pixels_for_the_same_parameters(image, step):
-    assert gap(fused(step)(image, 0), step(image)).max() <= 1
+    assert gap(fused(step)(image, 0), step(image)).max() == 0
 
 
 @given(images(), st.floats(-0.5, 0.5))
