@@ -38,6 +38,13 @@ VIEWS = {
 NAMES = ("resnet_v2", "deit", *VIEWS)
 
 
+def deit(size: int) -> Any:
+    from timm.data import create_transform
+
+    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return create_transform(size, is_training=True, interpolation="bicubic", **options)
+
+
 def transform(name: str) -> Any:
     """The one object that both we and the stock loader get. lightly's have Pillow's blur, as the papers do."""
     if name == "resnet_v2":
@@ -45,10 +52,7 @@ def transform(name: str) -> Any:
         floats = [v1.ToTensor(), v1.Normalize(MEAN, STD), v1.RandomErasing(0.1)]
         return v1.Compose([v1.RandomResizedCrop(176), v1.RandomHorizontalFlip(), policy, *floats])
     if name == "deit":
-        from timm.data import create_transform
-
-        options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
-        return create_transform(224, is_training=True, interpolation="bicubic", **options)
+        return deit(224)
     from lightly.transforms import DINOTransform, SimCLRTransform
 
     return SimCLRTransform() if name == "simclr" else DINOTransform(n_local_views=8)

@@ -5,6 +5,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import datamodules as dms
-from benchmarks import peers
+from benchmarks import peers, recipes
 from benchmarks.inputs import Inputs
 from benchmarks.measure import isolated, memory
 from benchmarks.workloads import SMALL, TRAIN
@@ -205,6 +206,48 @@ def end_to_end(inputs: Inputs) -> None:
         start = time.perf_counter()
         subprocess.run([*common, *overrides], check=True, capture_output=True)
         print(f"train.py, {name}: {time.perf_counter() - start:.1f} s", flush=True)
+
+
+@study
+def accuracy(inputs: Inputs) -> None:
+    """A small CNN on CIFAR-10's sample under the DeiT recipe, with several seeds, fused and not."""
+
+    def trained(seed: int, fuse: bool) -> float:
+        lightning.seed_everything(seed, verbose=False)
+        options = {"train_transform": recipes.deit(32), "batch_size": 50, "val_split": 0, "fuse": fuse}
+        data, model = dms.ImageFolderDataModule(inputs.samples / "cifar10-jpg", **options), Classifier(10)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(max_epochs=40, enable_model_summary=False, **quiet)
+        trainer.fit(model, data)
+        return float(trainer.test(model, data, verbose=False)[0]["test/accuracy"])
+
+    for fuse in (True, False):
+        scores = [isolated(partial(trained, seed, fuse)) for seed in range(6)]
+        print(f"Test accuracy, fuse={fuse}: {statistics.mean(scores):.1%} ± {statistics.stdev(scores):.1%}", flush=True)
+
+
+_FIRST_BATCH = """
+import sys, time, datamodules, benchmarks.recipes
+transform, start = benchmarks.recipes.transform(sys.argv[1]), time.perf_counter()
+next(iter(datamodules.ImageFolderDataModule(sys.argv[2], train_transform=transform).train_dataloader()))
+print(f"{time.perf_counter() - start:.1f} s", end="")
+"""
+
+
+@study
+def compiling(inputs: Inputs) -> None:
+    """From making the module to its first batch, with nothing compiled and then again."""
+    for name in recipes.NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            command, environment = (
+                [sys.executable, "-c", _FIRST_BATCH, name, inputs.insects],
+                {**os.environ, "NUMBA_CACHE_DIR": folder},
+            )
+            first, later = (
+                subprocess.check_output(command, env=environment, text=True, stderr=subprocess.DEVNULL)
+                for _ in range(2)
+            )
+        print(f"First batch of {name}: {first} in the first run, {later} later", flush=True)
 
 
 @study

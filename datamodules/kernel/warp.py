@@ -63,14 +63,13 @@ def warp(image: Bytes, arguments: Arguments) -> None:
 
 @inline()
 def _sample(filter: int, words: Words, place: int, pitch: int, across: np.float32, down: np.float32) -> np.uint32:
-    word: np.uint32
     if filter == Filter.NEAREST:
         word = words[np.uint64(place)]
     elif filter == Filter.BILINEAR:
         word = _bilinear(words, place - pitch - 1, pitch, across, down)
     else:
         word = _bicubic(words, place - 2 * pitch - 2, pitch, across, down)
-    return word
+    return np.uint32(word)
 
 
 @inline(error_model="numpy")
