@@ -18,7 +18,7 @@ from datamodules.errors import OptionError
 from datamodules.kernel.mixing import mix_with_previous
 from datamodules.options import Options
 from datamodules.table.fields import CONDITIONING, IMAGE, LABEL, MASK
-from datamodules.table.samples import Columns, ViewColumn, equally_long
+from datamodules.table.samples import Columns, SampleViews, ViewColumn, equally_long
 from datamodules.workers.workspace import Workspace
 
 Key = Any  # a field's name
@@ -131,6 +131,9 @@ class Collate:
             return {key: values.views}
         values = list(values)
         first = values[0]
+        if all(isinstance(each, SampleViews) for each in values) and equally_long(values):
+            views = [self._values(key, view) for view in zip(*values, strict=True)]
+            return {name: [view.get(name) for view in views] for name in views[0]}
         if isinstance(first, Number | np.bool_) and all(isinstance(each, Number | np.bool_) for each in values):
             numbers = np.array(values)
             return {
@@ -251,7 +254,7 @@ class CenterCrop(Collate):
 class Mix(Collate):
     """MixUp or CutMix, one of them for each training batch, in place. Labels become class probabilities.
 
-    Each image is mixed with the one before it, as in torchvision. The other arguments are those of timm's `Mixup`.
+    Each image is mixed with the one before it, as in torchvision. The arguments mean what they do in timm's `Mixup`.
 
     Args:
         mixup_alpha: Of the Beta distribution that MixUp's share is drawn from; 0 leaves MixUp out.
@@ -291,10 +294,12 @@ class Mix(Collate):
         if MASK in batch or CONDITIONING in batch:
             raise OptionError("Mix would mix the images but not their masks or conditioning images. Leave those out.")
         if not isinstance(batch[IMAGE], torch.Tensor) or batch[IMAGE].ndim < 3:
-            raise OptionError("Mix needs one image for each sample, as tensors of one size.")
+            raise OptionError(
+                "Mix needs images of one size, as tensors, and no views. End the transform in a fixed size."
+            )
         generator = np.random.default_rng(int(torch.randint(1 << 62, ())) if self.seed is None else self.seed)
         targets = self._targets(batch[LABEL])
-        share = self._mix(batch[IMAGE], generator) if generator.random() < self.prob else 1.0
+        share = self._mix(batch[IMAGE].detach(), generator) if generator.random() < self.prob else 1.0
         batch[LABEL] = torch.from_numpy(np.float32(share) * targets + np.float32(1 - share) * np.roll(targets, 1, 0))
         return batch
 
@@ -323,7 +328,7 @@ class Mix(Collate):
         cuts = self.mixup_alpha <= 0 or (self.cutmix_alpha > 0 and generator.random() < self.switch_prob)
         alpha = self.cutmix_alpha if cuts else self.mixup_alpha
         share = float(generator.beta(alpha, alpha))
-        floats = images if images.dtype == torch.float32 else images.float()
+        floats = images.to("cpu", torch.float32)
         if cuts:
             share = _cut_mix(floats.numpy(), share, generator)
         else:

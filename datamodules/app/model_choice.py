@@ -65,8 +65,8 @@ def _follow_preprocessing(data: DataModule, saved: Mapping[str, Any]) -> None:
     if data.eval_transform is None and data.train_transform is None:
         if saved.get("own_transform"):
             raise OptionError(
-                "The checkpoint was trained with transforms of your own, which it does not hold. "
-                "Set data.train_transform or data.eval_transform as the config.yaml of its run has them."
+                "The checkpoint was trained with other transforms than the default, which it does not hold. Give the "
+                "same transform=, or data.train_transform or data.eval_transform, as in the config.yaml of its run."
             )
         if data.image_size is None:
             data.image_size = saved["image_size"]

@@ -148,7 +148,8 @@ def _blocks(frame: bytes, scan: bytes) -> Indices | None:
 
     None unless one scan has them all, with baseline tables, and colour is whole, halved across, or halved both ways.
     """
-    if frame[::3] != scan[::2] or len(set(frame[::3])) != len(scan) / 2 or any(tables & ~0x11 for tables in scan[1::2]):
+    ids = frame[::3]
+    if ids != scan[::2] or len(scan) % 2 or len(set(ids)) < len(ids) or any(tables & ~0x11 for tables in scan[1::2]):
         return None
     if len(frame) > 3 and frame[1::3] not in (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"):
         return None

@@ -29,10 +29,10 @@ def gaussian_blur(image: Bytes, arguments: Arguments) -> None:
 def box_blurs(image: Bytes, arguments: Arguments) -> None:
     """Each box has a third of the variance. It gets there with a lighter pixel at each end (Gwosdek et al., 2011)."""
     variance = np.float32(arguments[0]) * np.float32(arguments[0]) / np.float32(_BOXES)
-    inner = np.float32(int((math.sqrt(12 * variance + 1) - 1) / 2))
+    whole = np.float32(int((math.sqrt(12 * variance + 1) - 1) / 2))
     one, two, three, six = np.float32(1), np.float32(2), np.float32(3), np.float32(6)  # Pillow's precision decides ties
-    ends = (two * inner + one) * (inner * (inner + one) - three * variance)
-    radius = inner + ends / (six * (variance - (inner + one) * (inner + one)))
+    ends = (two * whole + one) * (whole * (whole + one) - three * variance)
+    radius = whole + ends / (six * (variance - (whole + one) * (whole + one)))
     weights = np.empty(int(radius) + 2, np.uint32)
     weights[:] = int(np.float32(_WHOLE) / (radius * two + one))
     weights[-1] = (_WHOLE - (2 * int(radius) + 1) * int(weights[0])) // 2

@@ -100,11 +100,11 @@ def sharpness(image: Bytes, arguments: Arguments) -> None:
             before[at] = plane[at]
         for at in range(len(columns)):
             columns[at] = before[at] + before[np.uint64(at + width)] + before[np.uint64(at + 2 * width)]
-        inner = plane[width + 1 :]
+        middle = plane[width + 1 :]
         for at in range(len(columns) - 2):
-            total = np.int32(columns[at] + columns[at + 1] + columns[at + 2] + 4 * inner[at])
+            total = np.int32(columns[at] + columns[at + 1] + columns[at + 2] + 4 * middle[at])
             smooth = np.float32(np.int32(np.float32(total) * np.float32(1 / 13) + np.float32(0.5)))
-            inner[at] = _blend(smooth, inner[at], factor)
+            middle[at] = _blend(smooth, middle[at], factor)
         for start in range(width, len(plane), width):  # the border stays as it was
             plane[start - 1], plane[start] = before[start - 1], before[start]
 

@@ -28,7 +28,9 @@ def stopping_at_bytes(samples: Samples, collated_by_user: bool) -> tuple[Samples
     """The samples without their conversions to floats, and those conversions by field."""
     fused = [_fused(part) for part in samples.parts.values()]
     if collated_by_user or samples.steps.names or None in fused:
-        raise OptionError("normalize_on_device needs a fully fused recipe, with no code of yours after it.")
+        raise OptionError(
+            "normalize_on_device needs a fully fused recipe, the default collation, and no code of yours."
+        )
     outputs: dict[str, Output] = {}
     for pipeline in (each for program in filter(None, fused) for each in program.pipelines):
         if pipeline.edits_floats:

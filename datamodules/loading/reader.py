@@ -91,8 +91,8 @@ class ImageReader:
             for own, passes in zip(steps, self.passes, strict=True)
         ]
         # The cache keeps the result of those steps, or else a decode at the scale that the first moves allow.
-        moves = {step for passes in self.passes for step in passes[0].steps if step.move is not Move.STAY}
-        self._recipe_key = repr((fixed or sorted(map(repr, moves)), self._mask)).encode()
+        moves = [[step for step in passes[0].steps if step.move is not Move.STAY] for passes in self.passes]
+        self._recipe_key = repr((fixed or moves, self._mask)).encode()
         self._memo = None
         if self._cache and lasting:
             self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")

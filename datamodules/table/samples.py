@@ -54,6 +54,10 @@ def equally_long(values: Sequence[Any]) -> bool:
     return all(isinstance(each, tuple | list) and len(each) == len(values[0]) > 0 for each in values)
 
 
+class SampleViews(list[Any]):
+    """One sample's views of a field, which are collated view by view."""
+
+
 class ViewColumn:
     """A field that is held as a batch's tensor for each view. A sample's value is the list of its own views."""
 
@@ -63,8 +67,8 @@ class ViewColumn:
     def __len__(self) -> int:
         return len(self.views[0])
 
-    def __getitem__(self, slot: int) -> list[torch.Tensor]:
-        return [view[slot] for view in self.views]
+    def __getitem__(self, slot: int) -> SampleViews:
+        return SampleViews(view[slot] for view in self.views)
 
 
 class Columns:

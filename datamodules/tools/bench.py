@@ -143,7 +143,7 @@ def _with_timers(part: Part, spent: Seconds) -> Part:
 
     def stage(each: Fused | Unfused) -> Fused | Unfused:
         return (
-            _Timed(each.transform, each.number, each.marked, each.partners, spent)
+            _Timed(each.transform, each.number, each.marked, each.partners, each.in_views, spent)
             if isinstance(each, Unfused)
             else each
         )

@@ -24,7 +24,7 @@ NOTHING = Group()
 INVERT = Edit(Kernel.SOLARIZE, (0,))
 _GREY = Edit(Kernel.SATURATION, (0,))
 _ANY_CHANNEL_ORDER = Group(tuple(Edit(Kernel.PERMUTE, order) for order in permutations(range(3))), picks=1)
-_JITTERS = {
+JITTERS = {
     "brightness": Kernel.BRIGHTNESS,
     "contrast": Kernel.CONTRAST,
     "saturation": Kernel.SATURATION,
@@ -38,12 +38,12 @@ def nothing(transform: Any, state: State) -> Tree:
 
 
 def color_jitter(transform: Any, state: State) -> Tree:
-    members = tuple(_jitter(transform, name) for name in _JITTERS if getattr(transform, name) is not None)
+    members = tuple(_jitter(transform, name) for name in JITTERS if getattr(transform, name) is not None)
     return Group(members, picks=len(members), repeats=False) if members else NOTHING
 
 
 def photometric_distort(transform: Any, state: State) -> Tree:
-    brightness, contrast, saturation, hue = (Group((_jitter(transform, name),), transform.p) for name in _JITTERS)
+    brightness, contrast, saturation, hue = (Group((_jitter(transform, name),), transform.p) for name in JITTERS)
     orders = Group((contrast, saturation, hue)), Group((saturation, hue, contrast))
     return Group((brightness, Group(orders, picks=1), Group((_ANY_CHANNEL_ORDER,), transform.p)))
 
@@ -53,7 +53,7 @@ def _jitter(transform: Any, name: str) -> Edit:
     least, most = (-0.5, 0.5) if name == "hue" else (0, math.inf)
     if not least <= low <= high <= most:  # for torchvision to refuse
         raise NotFusableError
-    return Edit(_JITTERS[name], (Amount(low, high),))
+    return Edit(JITTERS[name], (Amount(low, high),))
 
 
 def channel_permutation(transform: Any, state: State) -> Tree:
@@ -195,7 +195,7 @@ def warp_style(mode: Any, fill: Any, state: State) -> Style:
     most = Filter.BICUBIC if state.output.form is Form.PIL else Filter.BILINEAR
     if filter > most:
         raise NotFusableError
-    return filter, *fill_colour(fill, state.output)
+    return filter, *fill_colour(fill, state)
 
 
 def _style_of(transform: Any, state: State) -> Style:

@@ -7,6 +7,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from datamodules.kernel.picture import Size
 from datamodules.system.optional import require
+from datamodules.transforms.editing import JITTERS
 from datamodules.transforms.lowering import crop_padding
 
 
@@ -49,6 +50,13 @@ def for_crop(step: Any, framing: Framing) -> list[Any]:
         return []
     padding = [v2.Pad(crop_padding(step), step.fill, step.padding_mode)] if step.padding else []
     return [*padding, v2.CenterCrop(step.size)]
+
+
+def for_jitter(step: Any, framing: Framing) -> list[Any]:
+    """Factors that are all fixed are kept, in one order."""
+    ranges = {name: getattr(step, name) for name in JITTERS if getattr(step, name) is not None}
+    are_fixed = all(low == high for low, high in ranges.values())
+    return [v2.ColorJitter(**{name: bounds}) for name, bounds in ranges.items() if are_fixed]
 
 
 def for_albumentations_resized_crop(step: Any, framing: Framing) -> list[Any]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
@@ -33,6 +34,11 @@ class State(NamedTuple):
     marked: bool = False
     stored: bool = False
 
+    @property
+    def type(self) -> Any:
+        """As version 2 of torchvision would see it."""
+        return Image.Image if self.output.form is Form.PIL else tv_tensors.Image if self.marked else torch.Tensor
+
 
 class Lowered(NamedTuple):
     steps: list[Step]
@@ -56,7 +62,7 @@ def flip_rows(transform: Any, state: State) -> Lowered:
 
 
 def center_crop(transform: Any, state: State) -> Lowered:
-    return Lowered([Step(Move.CENTER_CROP, _pair(transform.size), fill=fill_colour(0, state.output))], state.output)
+    return Lowered([Step(Move.CENTER_CROP, _pair(transform.size), fill=_padding(0, state))], state.output)
 
 
 def floor_center_crop(transform: Any, state: State) -> Lowered:
@@ -65,17 +71,17 @@ def floor_center_crop(transform: Any, state: State) -> Lowered:
 
 
 def pad(transform: Any, state: State) -> Lowered:
-    return Lowered([_pad(transform.padding, transform, state.output)], state.output)
+    return Lowered([_pad(transform.padding, transform, state)], state.output)
 
 
 def random_crop(transform: Any, state: State) -> Lowered:
     steps = []
     if padding := crop_padding(transform):
-        steps.append(_pad(padding, transform, state.output))
+        steps.append(_pad(padding, transform, state))
     if transform.pad_if_needed:
         if transform.padding_mode != "constant":
             raise NotFusableError
-        steps.append(Step(Move.PAD_TO_FIT, _pair(transform.size), fill=fill_colour(transform.fill, state.output)))
+        steps.append(Step(Move.PAD_TO_FIT, _pair(transform.size), fill=_padding(transform.fill, state)))
     return Lowered([*steps, Step(Move.RANDOM_CROP, _pair(transform.size))], state.output)
 
 
@@ -120,7 +126,7 @@ def _resized(move: Move, arguments: tuple[float, ...], transform: Any, state: St
 
 
 def zoom_out(transform: Any, state: State) -> Lowered:
-    fill = fill_colour(transform.fill, state.output)
+    fill = _padding(transform.fill, state)
     return Lowered([Step(Move.ZOOM_OUT, (*transform.side_range, transform.p), fill=fill)], state.output)
 
 
@@ -156,8 +162,7 @@ def to_pil_image(transform: Any, state: State) -> Lowered:
 
 def to_dtype(transform: Any, state: State) -> Lowered:
     before = in_form(state, Form.BYTES, Form.FLOATS)
-    kind = tv_tensors.Image if state.marked else torch.Tensor
-    dtype = transform.dtype.get(kind) if isinstance(transform.dtype, dict) else transform.dtype
+    dtype = transform.dtype.get(state.type) if isinstance(transform.dtype, dict) else transform.dtype
     if dtype == before.dtype:
         return Lowered([], before)
     if dtype != torch.float32:
@@ -229,22 +234,32 @@ def _resize_filters(transform: Any, before: Output) -> tuple[Filter, ...]:
     return filters
 
 
-def fill_colour(value: Any, before: Output) -> Colour:
+def fill_colour(value: Any, state: State) -> Colour:
+    before = state.output
+    if isinstance(value, dict):  # by the type of what is filled
+        value = value.get(state.type, value.get("others"))
     levels = [value or 0] if value is None or isinstance(value, int | float) else value
-    if isinstance(levels, dict) or len(levels) not in (1, 3):
-        raise NotFusableError
-    # On floats, only black means the same before and after scaling.
-    if before.form is Form.FLOATS and (any(levels) or _is_normalised(before)):
-        raise NotFusableError
-    if not all(0 <= level <= 255 for level in levels) or (before.grey and len(set(levels)) > 1):
+    if before.form is Form.FLOATS:
+        if _is_normalised(before):  # when even 0 is no whole level
+            raise NotFusableError
+        levels = [round(level / before.scale[0]) for level in levels]
+    if len(levels) not in (1, 3) or not all(0 <= level <= 255 for level in levels):
         raise NotFusableError
     return int(levels[0]), int(levels[len(levels) // 2]), int(levels[-1])
 
 
-def _pad(widths: int | Sequence[int], transform: Any, before: Output) -> Step:
+def _padding(value: Any, state: State) -> Colour:
+    """A picture is padded before it is made grey or RGB."""
+    colour = fill_colour(value, state)
+    if state.output.channels is not None and len(set(colour)) > 1:
+        raise NotFusableError
+    return colour
+
+
+def _pad(widths: int | Sequence[int], transform: Any, state: State) -> Step:
     sides = [widths] if isinstance(widths, int) else list(widths)
     if min(sides) < 0:
         raise NotFusableError
     padding = Padding[transform.padding_mode.upper()]
-    fill = fill_colour(transform.fill, before) if padding is Padding.CONSTANT else (0, 0, 0)
+    fill = _padding(transform.fill, state) if padding is Padding.CONSTANT else (0, 0, 0)
     return Step(Move.PAD, (*(sides * 4)[:4], padding), fill=fill)

@@ -11,6 +11,7 @@ from PIL import Image
 from datamodules.kernel.passes import Pass
 from datamodules.kernel.picture import Picture, Size
 from datamodules.kernel.steps import Form, Output, fixed_size
+from datamodules.system.hashing import digest
 from datamodules.table.fields import IMAGE, Kind
 from datamodules.transforms.albumentations import Albumentations
 from datamodules.transforms.fusing import lower
@@ -38,22 +39,27 @@ class Pipeline:
     rest: tuple[Fused | Unfused, ...] = ()
     joint: Albumentations | None = None
     fuse: bool = True
+    is_view: bool = False
     stops_at_bytes: bool = False
 
     @classmethod
-    def compile(cls, steps: NumberedSteps, kinds: Kinds, takes: Form, ignore_index: int, fuse: bool) -> "Pipeline":
+    def compile(
+        cls, steps: NumberedSteps, kinds: Kinds, takes: Form, ignore_index: int, fuse: bool, is_view: bool
+    ) -> "Pipeline":
         """`kinds` are those of the fields of pixels. Unless told to `fuse`, it runs every step unchanged."""
         last = steps[-1][1] if steps and is_albumentations(steps[-1][1]) else None
-        head, *rest = _stages(steps if last is None else steps[:-1], takes, ignore_index, fuse)
+        head, *rest = _stages(steps if last is None else steps[:-1], takes, ignore_index, fuse, is_view)
         assert isinstance(head, Fused)
         joint = None if last is None else Albumentations(last, kinds, ignore_index)
-        return cls(tuple(steps), kinds, head, tuple(rest), joint, fuse)
+        return cls(tuple(steps), kinds, head, tuple(rest), joint, fuse, is_view)
 
     def apply_rest(self, images: Images, seed: int) -> Images:
         for stage in self.rest:
             images = stage.run(images, self.kinds, seed)
         images = {name: self._finished(name, value) for name, value in images.items()}
-        return self.joint(images, seed) if self.joint else images
+        if self.joint is None:
+            return images
+        return self.joint(images, digest(seed, self.steps[-1][0]) if self.is_view else seed)
 
     def __call__(self, image: Any, seed: int) -> Any:
         """Transform an image that is an object already."""
@@ -62,7 +68,7 @@ class Pipeline:
 
     @cached_property
     def for_tensors(self) -> "Pipeline":
-        pipeline = Pipeline.compile(self.steps, {IMAGE: Kind.IMAGE}, Form.BYTES, 0, self.fuse)
+        pipeline = Pipeline.compile(self.steps, {IMAGE: Kind.IMAGE}, Form.BYTES, 0, self.fuse, self.is_view)
         return pipeline.in_bytes() if self.stops_at_bytes else pipeline
 
     @cached_property
@@ -129,14 +135,14 @@ def _as_bytes(output: Output) -> Output:
     return replace(output, form=Form.BYTES, scale=(1.0,), shift=(0.0,)) if output.form is Form.FLOATS else output
 
 
-def _stages(steps: NumberedSteps, takes: Form, ignore_index: int, fuse: bool) -> list[Fused | Unfused]:
+def _stages(steps: NumberedSteps, takes: Form, ignore_index: int, fuse: bool, is_view: bool) -> list[Fused | Unfused]:
     """Runs of transforms that the kernel knows, between those that run unchanged. The first is a run, maybe empty."""
     rules = partners(ignore_index)
     stages: list[Fused | Unfused] = [Fused(takes, (), Output(takes), partners=rules)]
     output: Output | None = Output(takes) if fuse else None  # None once the kernel cannot read the image
     marked = stored = False
     for number, transform in steps:
-        unfused = Unfused(transform, number, marked, rules)
+        unfused = Unfused(transform, number, marked, rules, is_view)
         if output is not None and (lowered := lower(transform, State(output, marked, stored))):
             run = stages.pop() if isinstance(stages[-1], Fused) else Fused(output.form, (), output, partners=rules)
             assert isinstance(run, Fused)

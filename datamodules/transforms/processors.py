@@ -54,7 +54,7 @@ def steps_of(processor: Any) -> Any:
     if key not in _found:
         _found[key] = None
         with suppress(AttributeError, KeyError, OptionError, TypeError, ValueError):  # its settings are of another kind
-            steps = [v2.RGB(), *_geometry(processor), *to_floats(*_statistics(processor))]
+            steps = [v2.RGB(), *_geometry(processor), *to_floats(*_statistics(processor), scale=False)]
             if type(processor).__module__.startswith("transformers.") and _agree(processor, steps):
                 _found[key] = steps
     return _found[key] or PixelValues(processor)
@@ -77,14 +77,14 @@ def _geometry(processor: Any) -> list[Any]:
 
 
 def _statistics(processor: Any) -> tuple[list[float], list[float]]:
-    """For levels from 0 to 1."""
-    white = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    """For the values as they come, since a processor rescales bytes and floats alike."""
+    factor = processor.rescale_factor if processor.do_rescale else 1
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    return (np.ravel(mean) / white).tolist(), (np.ravel(std) / white).tolist()
+    return (np.ravel(mean) / factor).tolist(), (np.ravel(std) / factor).tolist()
 
 
 def _agree(processor: Any, steps: list[Any]) -> bool:
-    level = 1 / 255 / min(_statistics(processor)[1])
+    level = 1 / min(_statistics(processor)[1])
     for size in _TRIAL_SIZES:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
         theirs, ours = PixelValues(processor)(image), v2.Compose(steps)(image)

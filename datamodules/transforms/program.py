@@ -9,6 +9,7 @@ from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Form
 from datamodules.table.fields import IMAGE, Kind
+from datamodules.table.samples import SampleViews
 from datamodules.transforms.pipeline import Pipeline
 from datamodules.transforms.registry import (
     Effect,
@@ -23,6 +24,7 @@ from datamodules.transforms.registry import (
     views_of,
 )
 from datamodules.transforms.stages import Kinds
+from datamodules.transforms.views import Views
 
 _NUMBERS_PER_VIEW = 1 << 16
 
@@ -60,7 +62,7 @@ class Program:
         for view, each in enumerate(own, start=1):
             steps = [*first, *enumerate(flatten(each, unwrap), start=view * _NUMBERS_PER_VIEW)]
             _check([step for _, step in steps], kinds)
-            pipelines.append(Pipeline.compile(steps, pixels, takes, ignore_index, fuse))
+            pipelines.append(Pipeline.compile(steps, pixels, takes, ignore_index, fuse, views is not None))
         return cls((*flatten(lead), *flatten(transform)), pixels, tuple(pipelines), views is not None)
 
     def __call__(self, image: Any, seed: int) -> Any:
@@ -69,7 +71,7 @@ class Program:
 
     def result(self, views: list[Any]) -> Any:
         """What the user gets, of a value for each pipeline."""
-        return views if self.has_views else views[0]
+        return SampleViews(views) if self.has_views else views[0]
 
     @cached_property
     def for_tensors(self) -> "Program":
@@ -103,6 +105,10 @@ def _check(transforms: Sequence[Transform], kinds: Kinds) -> None:
     for number, step in enumerate(transforms, start=1):
         if not callable(step):
             raise OptionError(f"A transform must be callable, but {step!r} is not. Is _target_ missing?")
+        if isinstance(step, Views):
+            raise OptionError(
+                "Views must be the last step. Put later steps in each view, or in train_sample_transform."
+            )
         if is_albumentations(step) and number < len(transforms):
             raise OptionError("Put all the Albumentations steps in one albumentations.Compose, as the last step.")
     coordinates = {name: kind for name, kind in kinds.items() if kind.is_coordinates}

@@ -53,6 +53,11 @@ def _affine_is_random(step: Any) -> bool:
     return _ranges("degrees", "scale")(step) or any(step.translate or ()) or shear[0:4:2] != shear[1:4:2]
 
 
+def _jitter_is_random(step: Any) -> bool:
+    """Even fixed factors come in a random order."""
+    return _ranges(*editing.JITTERS)(step) or sum(getattr(step, name) is not None for name in editing.JITTERS) > 1
+
+
 def _rebuilt_as_v2(step: Any) -> Any:
     """Version 1 cannot give its parameters apart from its work. Both versions name their arguments alike."""
     if isinstance(step, v2.Transform):
@@ -123,7 +128,7 @@ _TORCHVISION = {
     "RGB": Op(Effect.COLOURS, lowering.rgb),
     "LinearTransformation": Op(Effect.COLOURS),
     "ColorJitter": Op(
-        Effect.COLOURS, varies=_ranges("brightness", "contrast", "saturation", "hue"), edit=editing.color_jitter
+        Effect.COLOURS, varies=_jitter_is_random, for_eval=evaluation.for_jitter, edit=editing.color_jitter
     ),
     "GaussianBlur": Op(Effect.COLOURS, varies=_ranges("sigma"), edit=editing.gaussian_blur),
     "JPEG": Op(Effect.COLOURS, varies=_ranges("quality")),
@@ -192,7 +197,7 @@ _LIGHTLY = {
         ).split(),
         _wrapper(wrappers.held_transform),
     ),
-    "GaussianBlur": _random_colour(editing.lightly_blur),
+    "GaussianBlur": Op(Effect.COLOURS, varies=_always, edit=editing.lightly_blur, takes_pil=True),
     "RandomSolarization": _wrapper(wrappers.lightly_solarization),
     "RandomRotate": _wrapper(wrappers.lightly_rotation),
 }

@@ -19,6 +19,7 @@ from datamodules.kernel.passes import Pass, split_into_passes
 from datamodules.kernel.picture import Picture, as_image
 from datamodules.kernel.steps import NO_PARAMETERS, Drawer, Form, Output, Parameters, Step
 from datamodules.system.hashing import digest
+from datamodules.system.seeding import reseed
 from datamodules.table.fields import IMAGE, Kind
 from datamodules.transforms.fusing import lower
 from datamodules.transforms.kinds import Partner
@@ -41,12 +42,16 @@ Kinds = Mapping[str, Kind]
 
 @dataclass(frozen=True)
 class Unfused:
-    """A `marked` step follows ToImage, and may look for the type that this gives."""
+    """A `marked` step follows ToImage, and may look for the type that this gives.
+
+    One that is `in_views` seeds every generator, so that its number alone decides which views get the same draws.
+    """
 
     transform: Transform
     number: int
     marked: bool = False
     partners: Mapping[Kind, Partner] = field(default_factory=dict)
+    in_views: bool = False
 
     @property
     def name(self) -> str:
@@ -63,9 +68,13 @@ class Unfused:
         return may_move(self.transform)
 
     def run(self, images: Images, kinds: Kinds, seed: int) -> Images:
-        torch.default_generator.manual_seed(digest(seed, self.number))
-        if len(images) > 1 or hasattr(self.transform, "transforms"):  # containers draw from Python's generator
-            random.seed(digest(seed, self.number))
+        own_seed = digest(seed, self.number)
+        if self.in_views:
+            reseed(own_seed)
+        else:
+            torch.default_generator.manual_seed(own_seed)
+            if len(images) > 1 or hasattr(self.transform, "transforms"):  # containers draw from Python's generator
+                random.seed(own_seed)
         for stage in self.chosen() if len(images) > 1 else [self]:
             if len(images) == 1 or not stage.moves:
                 images = {**images, IMAGE: stage.on_image(stage.transform, images[IMAGE])}

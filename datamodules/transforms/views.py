@@ -23,6 +23,11 @@ class Views:
     def __init__(self, *transforms: Any) -> None:
         if not transforms:
             raise OptionError("Views needs a transform for each view, as in Views(first, second).")
+        if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
+            raise OptionError(
+                "Views got one list, which could be the views or the steps of one. "
+                "Write Views(*views), or Views(Compose(steps))."
+            )
         self.transforms = list(transforms)
 
     def __call__(self, image: Any) -> list[Any]:

@@ -6,9 +6,9 @@ import torch
 from torchvision.transforms import v2
 
 
-def to_floats(mean: Any, std: Any) -> list[Any]:
+def to_floats(mean: Any, std: Any, scale: bool = True) -> list[Any]:
     """From a PIL image or a tensor."""
-    return [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std), v2.ToPureTensor()]
+    return [v2.ToImage(), v2.ToDtype(torch.float32, scale=scale), v2.Normalize(mean, std), v2.ToPureTensor()]
 
 
 def classification_preset(preset: Any) -> list[Any]:

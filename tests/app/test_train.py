@@ -159,7 +159,7 @@ def test_a_checkpoint_is_not_evaluated_without_its_transform_or_on_nothing(photo
     own = "data.train_transform=[{_target_:torchvision.transforms.ToTensor}]"
     train(*FOLDER, own)
     again = ["train", *QUICK, *FOLDER, "task=validate", "ckpt_path=run/checkpoints/last.ckpt"]
-    assert "transforms of your own" in command(*again)
+    assert "other transforms than the default" in command(*again)
     assert "no val split" in command(*again, own, "data.val_split=0")
 
 

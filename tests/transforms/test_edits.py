@@ -12,6 +12,7 @@ from scipy import stats
 from timm.data import auto_augment, create_transform, random_erasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, autoaugment, v2
 from torchvision.transforms.v2 import functional as reference
 
@@ -21,6 +22,7 @@ from datamodules.transforms.program import Program
 from tests.data import TO_FLOAT, gap, noise, photo
 
 NEAREST, BILINEAR, BICUBIC = InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC
+BY_TYPE = {Image.Image: 30, tv_tensors.Image: (60, 70, 80), "others": 90}
 NORMALISE = v2.Normalize([0.4, 0.5, 0.6], [0.2, 0.25, 0.3])
 
 libraries, seeds, factors = st.sampled_from([v1, v2]), st.integers(0, 2**64 - 1), st.floats(0, 3)
@@ -312,6 +314,11 @@ def test_noise_is_normal_and_independent():
         assert abs(np.corrcoef(values.ravel(), np.roll(values, 1, axis).ravel())[0, 1]) < 0.015
 
 
+def test_a_fill_of_floats_is_in_their_scale():
+    steps = v2.Compose([*TO_FLOAT, v2.Pad(2, 1), v2.RandomRotation((90, 90), fill=0.2)])
+    torch.testing.assert_close(fused(steps)(photo(0), 0), steps(photo(0)).as_subclass(torch.Tensor))
+
+
 def test_an_erased_box_is_exactly_its_value():
     erased = fused([*TO_FLOAT, NORMALISE, v2.RandomErasing(1)])(Image.new("RGB", (40, 30), "white"), 0)
     assert 0.01 < (erased == 0).float().mean() < 0.4
@@ -323,13 +330,14 @@ def test_an_erased_box_is_exactly_its_value():
         [v2.Grayscale(), v2.RandomEqualize(1), v2.Pad(2), v2.RandomInvert(1), v2.RGB()],
         [v2.RandomEqualize(1), v2.Grayscale(3), v2.RandomRotation((9, 9), fill=7), v2.RandomHorizontalFlip(1)],
         [v2.RandomSolarize(99, 1), v2.Grayscale()],
+        [v2.Pad(2, BY_TYPE), v2.PILToTensor(), v2.Pad(2, BY_TYPE), v2.ToImage(), v2.Pad(2, BY_TYPE), v2.ToPureTensor()],
         [v2.RandomAutocontrast(1), v2.CenterCrop(20), v2.RandomAutocontrast(1), v2.Pad(3, 9)],
         [v2.Pad(5), v2.RandomEqualize(1), v2.RandomApply([v2.Compose([v2.RandomInvert(1)])], 1)],
     ],
 )
 def test_edits_and_moves_keep_their_order(steps):
     image = photo(1).convert("L").convert("RGB") if isinstance(steps[1], v2.RandomEqualize) else photo(1)
-    steps = v2.Compose([*steps, v2.PILToTensor()])
+    steps = v2.Compose([*steps, v2.ToImage(), v2.ToPureTensor()])
     torch.testing.assert_close(fused(steps)(image, 0), steps(image), atol=1, rtol=0)
 
 

@@ -183,6 +183,7 @@ class Shifted(v2.CenterCrop):
         [v1.Lambda(np.array), v2.ToPILImage(), v2.RandomInvert(1.0)],
         [v2.RandomRotation((30, 30), expand=True), v2.Pad(2), v2.RandomInvert(1.0)],
         [v1.ToTensor(), v1.Normalize(MEAN, STD), v2.GaussianBlur(3, 1.0)],
+        [v2.Grayscale(), v2.RandomInvert(1.0), v2.RGB(), v2.Pad(1, (255, 0, 0))],
         [v2.RandomApply([v2.CenterCrop(20), v2.RandomInvert(1.0)], 1.0)],
     ],
 )

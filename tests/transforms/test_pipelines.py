@@ -75,6 +75,32 @@ def test_an_image_processor_gives_its_pixel_values(tmp_path, name):
     )
 
 
+@pytest.mark.parametrize("rescales", [True, False])
+def test_an_image_processor_takes_floats_as_it_would_itself(tmp_path, rescales):
+    steps = [*TO_FLOAT, transformers.ViTImageProcessor(size={"height": 20, "width": 20}, do_rescale=rescales)]
+    torch.testing.assert_close(loaded(tmp_path, steps)[0], loaded(tmp_path, steps, fuse=False)[0], atol=0.01, rtol=0)
+
+
+def test_lightlys_transforms_are_fused_on_arrays():
+    from lightly.transforms import SimCLRTransform
+
+    data = torch.zeros(4, 3, 32, 32, dtype=torch.uint8), torch.arange(4)
+    assert (
+        DatasetDataModule(data, train_transform=SimCLRTransform(32), val_split=0)
+        .train_dataloader()
+        .path.startswith("fused")
+    )
+
+
+def test_a_jitter_of_fixed_factors_has_one_order_in_evaluation(tmp_path):
+    write(tmp_path, {f"a/{number}.png": encode(photo(0)) for number in range(12)})
+    steps = [v2.ColorJitter((0.6, 0.6), (1.9, 1.9), (1.9, 1.9)), v2.PILToTensor()]
+    (only,) = {
+        image for _, image in pixels(folder(tmp_path, train_transform=steps, image_size=None).predict_dataloader())
+    }
+    assert only != v2.PILToTensor()(photo(0)).contiguous().numpy().tobytes()
+
+
 def test_open_clips_training_follows_its_distribution():
     transform = open_clip_transform(True, color_jitter=(0.4, 0.4, 0.4, 0), color_jitter_prob=0.8, gray_scale_prob=0.2)
     image, program = photo(3, (30, 28)), fused(transform)

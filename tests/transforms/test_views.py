@@ -1,5 +1,7 @@
 import pickle
+import random
 
+import numpy as np
 import pytest
 import torch
 from torchvision.datasets import ImageFolder
@@ -67,6 +69,37 @@ def test_steps_before_the_views_are_drawn_once(root):
     assert torch.equal(first, 255 - second)
 
 
+def _crop_with(generator):
+    def crop(image):
+        left = int(generator.random() * 250)
+        return image.crop((left, 0, left + 20, 20))
+
+    return crop
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_your_own_steps_draw_alike_before_the_views_and_apart_within_them(root, generator):
+    crop = _crop_with(generator)
+    assert torch.equal(*folder(root, train_transform=[crop, Views(AS_BYTES, AS_BYTES)]).first_batch()["image"])
+    apart = [v2.RandomApply([v2.JPEG(90)]), Views([crop, AS_BYTES], [crop, AS_BYTES])]
+    assert not any(map(torch.equal, *folder(root, train_transform=apart).first_batch()["image"]))
+
+
+def test_views_by_albumentations_differ(root):
+    import albumentations
+
+    view = albumentations.Compose([albumentations.RandomCrop(32, 32), albumentations.ToTensorV2()])
+    assert not any(map(torch.equal, *folder(root, train_transform=Views(view, view)).first_batch()["image"]))
+
+
+def test_a_cache_dir_serves_no_reduced_picture_to_views_that_need_more(tmp_path):
+    root, tiny = class_folders(tmp_path / "photos", 2, size=(600, 600)), [v2.RandomResizedCrop(16, (0.5, 1)), AS_BYTES]
+    epoch(folder(root, train_transform=Views(v2.Compose(tiny)), cache_dir="kept").train_dataloader())
+    both = Views(tiny, [v2.RandomInvert(), v2.RandomResizedCrop(224), AS_BYTES])
+    modules = (folder(root, train_transform=both, **each) for each in ({"cache_dir": "kept"}, {"cache": False}))
+    torch.testing.assert_close(*(epoch(each.train_dataloader()) for each in modules))
+
+
 def test_a_flat_folder_needs_no_argument(tmp_path):
     write(tmp_path, {f"{number}.jpg": jpeg(number) for number in range(5)})
     (batch,) = ImageFolderDataModule(tmp_path, train_transform=VIEWS).train_dataloader()
@@ -90,8 +123,15 @@ def test_partners_have_views_too(tmp_path):
 )
 def test_other_options_leave_the_views_as_they_are(root, options):
     module = folder(root, train_transform=VIEWS)
-    actual = next(iter(module.with_options(**options).train_dataloader()))["image"][:3]
+    actual = next(iter(module.with_options(**options).train_dataloader()))["image"]
     torch.testing.assert_close(actual, module.first_batch()["image"])
+
+
+def test_other_collation_goes_view_by_view(root):
+    padded = folder(root, train_transform=VIEWS, collate_fn=Pad()).first_batch()
+    assert [tuple(mask.shape) for mask in padded["image_mask"]] == [(4, 24, 24), (4, 24, 24), (4, 8, 8)]
+    pictures = folder(root, train_transform=Views(v2.CenterCrop(9), v2.CenterCrop(5))).first_batch()["image"]
+    assert [[each.width for each in view] for view in pictures] == [[9] * 4, [5] * 4]
 
 
 def test_a_bad_sample_is_replaced_in_every_view(root):
@@ -126,7 +166,9 @@ def test_the_preview_shows_a_samples_views_side_by_side(root):
 def test_mistakes_are_explained(root):
     with pytest.raises(OptionError, match="for each view"):
         Views()
-    with pytest.raises(OptionError, match="one image for each sample"):
+    with pytest.raises(OptionError, match="no views"):
         folder(root, train_transform=VIEWS, collate_fn=Mix()).first_batch()
-    with pytest.raises(OptionError, match="eval_transform"):
-        folder(root, train_transform=[Views(LARGE, LARGE), torch.stack]).first_batch("predict")
+    with pytest.raises(OptionError, match="one list"):
+        Views([LARGE, SMALL])
+    with pytest.raises(OptionError, match="last step"):
+        folder(root, train_transform=[Views(LARGE, LARGE), torch.stack]).first_batch()
