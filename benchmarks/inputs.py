@@ -58,7 +58,7 @@ class Inputs:
     def insects(self, out: Path) -> None:
         """Other ImageNet JPEGs, which nothing is tuned on."""
         files = [file for file in self._files("hymenoptera_data/*/*/*.jpg") if Image.open(file).format == "JPEG"]
-        _copies(files, 1536, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+        _copies(files, 1024, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 
     @made_once
     def coco(self, out: Path) -> None:

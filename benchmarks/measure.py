@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -45,7 +46,7 @@ def measure(make: Callable[[], Iterable[Any]], seconds: float) -> Measure:
         samples += sum(map(_size, loader))
     rate = samples / (time.perf_counter() - start)
     # Reading the memory takes time, so it gets a pass of its own.
-    peak = max(memory() for number, _ in enumerate(loader) if number.bit_count() == 1 and number < 64)
+    peak = max(memory() for number, _ in enumerate(islice(loader, 9)) if number.bit_count() == 1)
     return Measure(first_batch, first_epoch, rate, peak - before)
 
 

@@ -25,7 +25,7 @@ def _luma(red: np.uint8, green: np.uint8, blue: np.uint8) -> np.int32:
     return np.int32(np.int32(red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
 
 
-@inline()
+@inner()
 def _planes(image: Bytes) -> Bytes:
     return image.reshape(len(image), -1)
 

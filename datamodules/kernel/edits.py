@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.system.hashing import Hashes, scramble, uniform
-from datamodules.system.jit import inner, jit
+from datamodules.system.jit import inline, inner, jit
 
 Arguments = npt.NDArray[np.float64]
 Actions = npt.NDArray[np.float64]  # for each sample, rows of the columns below; those that are left over are zeros
@@ -177,7 +177,7 @@ def draw(
     return actions
 
 
-@inner(error_model="numpy")
+@inline(error_model="numpy")
 def _amount(amounts: npt.NDArray[np.float64], row: int, key: np.uint64, number: int) -> float:
     low, high, mean, deviation = amounts[row, 0], amounts[row, 1], amounts[row, 2], amounts[row, 3]
     value = low

@@ -119,7 +119,7 @@ def _ends(axis: Axis) -> Axis:
     return Axis(axis.source, axis.resized, ends)
 
 
-@inner()
+@inline()
 def _reach(first: Indices, weights: Weights) -> tuple[int, int]:
     low = high = first[0]
     for value in first:
@@ -146,15 +146,30 @@ def _blend_rows(memory: Bytes, start: int, pitch: int, weights: Weights, y: int,
     count = weights.shape[1]
     # A vector may reach past the end of the span, but not past the end of the memory.
     safe = len(memory) - start - (count - 1) * pitch - LANES + 1
-    x = 0
-    while x < min(span, safe):
+    end = max(0, min(span, safe))
+    # The commonest counts are written out, so that their loops are unrolled.
+    if count == 2:
+        _blend_vectors(memory, start, pitch, weights, y, line, end, 2)
+    elif count == 3:
+        _blend_vectors(memory, start, pitch, weights, y, line, end, 3)
+    elif count == 4:
+        _blend_vectors(memory, start, pitch, weights, y, line, end, 4)
+    else:
+        _blend_vectors(memory, start, pitch, weights, y, line, end, count)
+    done = -(-end // LANES) * LANES
+    if done < span:
+        _blend_tail(memory, start, pitch, weights, y, line, done, span)
+
+
+@inline()
+def _blend_vectors(
+    memory: Bytes, start: int, pitch: int, weights: Weights, y: int, line: Floats, end: int, count: int
+) -> None:
+    for x in range(0, end, LANES):
         total = repeat(np.float32(0))
         for tap in range(count):
             total = multiply_add(load(memory, start + tap * pitch + x), repeat(weights[y, tap]), total)
         store(line, x, total)
-        x += LANES
-    if x < span:
-        _blend_tail(memory, start, pitch, weights, y, line, x, span)
 
 
 @inner()
@@ -172,6 +187,20 @@ def _blend_tail(
 
 @inline()
 def _blend_columns(
+    line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
+) -> None:
+    if count == 2:
+        _blend_pixels(line, starts, spread, 2, channels, planes, stride)
+    elif count == 3:
+        _blend_pixels(line, starts, spread, 3, channels, planes, stride)
+    elif count == 4:
+        _blend_pixels(line, starts, spread, 4, channels, planes, stride)
+    else:
+        _blend_pixels(line, starts, spread, count, channels, planes, stride)
+
+
+@inline()
+def _blend_pixels(
     line: Floats, starts: Indices, spread: Floats, count: int, channels: int, planes: Floats, stride: int
 ) -> None:
     at = 0
@@ -192,7 +221,7 @@ def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
 
 
-@inner()
+@inline()
 def _middle_run(lefts: Indices) -> tuple[int, int, int]:
     """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
     start = end = len(lefts) // 2

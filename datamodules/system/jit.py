@@ -1,9 +1,10 @@
 """Numba's compiler, with a cache on disk that knows all the sources of a function."""
 
+import gc
 import logging
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,8 +43,11 @@ def inner(**options: Any) -> Callable[[F], F]:
 
 
 def inline(**options: Any) -> Callable[[F], F]:
-    """For a piece of a compiled function's inner loop."""
-    return lambda function: _dispatcher(function, no_cpython_wrapper=True, forceinline=True, **options)
+    """For a piece of a compiled function's inner loop. It can neither make nor return an array.
+
+    In return it counts no references to its arguments, which would take an atomic instruction for each, on every call.
+    """
+    return lambda function: _dispatcher(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **options)
 
 
 def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
@@ -52,7 +56,20 @@ def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
     # Numba would compile a function once more for each constant that it is called with.
     template = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, keywords: template(tuple(map(types.unliteral, args)), keywords)
+    dispatcher.compile = _without_collecting()(dispatcher.compile)
     return dispatcher
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Compiling makes many objects, and each collection that they set off goes through all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def address_of(function: Any, arguments: tuple[Any, ...]) -> int:
