@@ -55,6 +55,13 @@ def _size(value: Any) -> None:
     height_and_width(value)
 
 
+def _range(value: Any) -> str | None:
+    is_pair = isinstance(value, Sequence) and len(value) == 2 and all(isinstance(each, Real) for each in value)
+    return (
+        None if is_pair and value[0] < value[1] else f"must be black and then white, such as (0, 4095), not {value!r}."
+    )
+
+
 def _cache(value: Any) -> None:
     cache_limit(value)
 
@@ -137,6 +144,16 @@ class Options:
     channels_last: bool = _option(False, "Batches in channels-last memory format, instead of contiguous.", _FLAG)
     normalize_on_device: bool = _option(
         False, "Ship bytes to the accelerator, and convert and normalise them there.", _FLAG
+    )
+    pixel_range: Sequence[float] | None = _option(
+        None,
+        "Black and white in grey images of more than 8 bits, such as `(0, 4095)`. None is what the file declares.",
+        _range,
+    )
+    exif_orientation: bool | None = _option(
+        None,
+        "True: partners lie on the upright image. False: ignore EXIF. None: upright, and refuse a doubtful partner.",
+        _FLAG,
     )
     mask_values: Mapping[Any, int] | Sequence[Any] | None = _option(
         None, "The class id of each value or colour in the masks, or the values in the order of their ids."

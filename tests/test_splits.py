@@ -76,7 +76,7 @@ def test_a_shared_image_joins_two_groups(tmp_path):
     rows = [
         {"image": f"{(n + 1) // 2}.jpg" if n % 4 else f"own{n}.jpg", "patient": n // 2, "label": 0} for n in range(40)
     ]
-    write(tmp_path, {"a.json": json.dumps(rows)})
+    write(tmp_path, {"a.json": json.dumps(rows), "own0.jpg": jpeg(0)})
     tables = ManifestDataModule("a.json", val_split=0.5, group_by="patient").tables
     assert not set(tables["train"].take("patient")) & set(tables["val"].take("patient"))
     assert not set(tables["train"].hashes("image")) & set(tables["val"].hashes("image"))
@@ -166,5 +166,6 @@ def test_a_class_of_one_is_trained_on_in_every_fold():
 def test_a_split_file_that_was_edited_into_a_leak(tmp_path, edited, message):
     lines = map("{},{}\n".format, ["0.jpg", "0.jpg#1", "1.jpg"], edited.split())
     write(tmp_path, {"list.csv": "image,text\n0.jpg,a\n0.jpg,b\n1.jpg,c\n", "split.csv": "id,split\n" + "".join(lines)})
+    write(tmp_path, {"0.jpg": jpeg(0)})
     with pytest.raises(DataError, match=message):
         ManifestDataModule("list.csv", split_file="split.csv").setup()

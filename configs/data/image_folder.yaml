@@ -5,6 +5,8 @@ defaults:
 
 _target_: datamodules.ImageFolderDataModule
 root: ???
+pattern: null
+split_values: null
 loader: null
 extensions: null
 is_valid_file: null

@@ -10,5 +10,6 @@ test: null
 predict: null
 root: null
 columns: null
+split_values: null
 encoding: utf-8-sig
 storage_options: null

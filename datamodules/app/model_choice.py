@@ -132,7 +132,7 @@ class _Facts:
         return self._data.ignore_index
 
     def _mask_classes(self) -> int:
-        masks = MaskFormat.of(self._data.mask_values, self._data.ignore_index)
+        masks = MaskFormat.of(self._data)
         ids = {id for _, id in masks.ids}
         if ids:
             return max(ids - {masks.ignore_index}, default=0) + 1

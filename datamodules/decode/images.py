@@ -2,15 +2,17 @@
 
 import io
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from datamodules.decode import png
 from datamodules.decode.jpeg import Jpeg
+from datamodules.decode.levels import BY_LOADER, PixelRange, to_rgb
 from datamodules.decode.orientation import exif_orientation, stored_box, upright, upright_box, upright_size
 from datamodules.errors import DataError
-from datamodules.kernel.picture import Box, Picture, Pixels, Size, as_image
+from datamodules.kernel.picture import Box, Picture, Size, as_image
+from datamodules.options import Options
 
 MAX_JPEG_PIXELS = 300_000_000  # other formats have Pillow's limit, 179 million unless the user raised it
 
@@ -24,23 +26,43 @@ Image.preinit()  # the common formats, which are then tried first
 Image.init()  # now, so that no loader thread is importing a plugin at a fork
 
 
-def decode(data: bytes, reduction: Reduction | None = None, needed: Needed | None = None) -> Picture:
+class ImageFormat(NamedTuple):
+    """The options of these names."""
+
+    pixel_range: PixelRange | None = None
+    exif_orientation: bool | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> "ImageFormat":
+        bounds = options.pixel_range
+        return cls(None if bounds is None else (float(bounds[0]), float(bounds[1])), options.exif_orientation)
+
+    @property
+    def turns(self) -> bool:
+        return self.exif_orientation is not False
+
+
+_PLAIN = ImageFormat()
+
+
+def decode(
+    data: bytes, reduction: Reduction | None = None, needed: Needed | None = None, format: ImageFormat = _PLAIN
+) -> Picture:
     jpeg = Jpeg.parse(data)
     if jpeg and jpeg.height * jpeg.width > MAX_JPEG_PIXELS:
         raise DataError(f"{jpeg.width}×{jpeg.height} is past the limit of {MAX_JPEG_PIXELS:,} pixels")
     if jpeg and jpeg.whole:
         try:
-            return _decode_jpeg(jpeg, reduction, needed)
+            return _decode_jpeg(jpeg, jpeg.orientation if format.turns else 1, reduction, needed)
         except ValueError:
             pass  # Pillow reads rare kinds of subsampling, and words the error for the rest.
     if (pixels := png.decode_png(data, (png.RGB, png.RGBA, png.GREY))) is not None:
         return Picture.of(pixels if pixels.shape[2] == 3 else to_rgb(as_image(pixels)))
     image = open_image(data)
-    return Picture.of(upright(to_rgb(image), orientation_of(image)))
+    return Picture.of(upright(to_rgb(image, format.pixel_range), orientation_of(image) if format.turns else 1))
 
 
-def _decode_jpeg(jpeg: Jpeg, reduction: Reduction | None, needed: Needed | None) -> Picture:
-    turn = jpeg.orientation
+def _decode_jpeg(jpeg: Jpeg, turn: int, reduction: Reduction | None, needed: Needed | None) -> Picture:
     size = upright_size(jpeg.height, jpeg.width, turn)
     factor = reduction(size) if reduction else 1
     # A partial last block would end up first in a turned image, and shift it.
@@ -53,12 +75,19 @@ def _decode_jpeg(jpeg: Jpeg, reduction: Reduction | None, needed: Needed | None)
     return Picture(upright(pixels, turn), size, factor, size, part[:2])
 
 
-def image_size(data: bytes) -> Size:
-    """The upright size, from the header alone."""
+def image_size(data: bytes, format: ImageFormat = _PLAIN) -> Size:
+    """As `decode` would give it, from the header alone."""
+    size, turn = stored_size_and_orientation(data)
+    return upright_size(*size, turn if format.turns else 1)
+
+
+def stored_size_and_orientation(data: bytes) -> tuple[Size, int]:
     if jpeg := Jpeg.parse(data):
-        return upright_size(jpeg.height, jpeg.width, jpeg.orientation)
+        return (jpeg.height, jpeg.width), jpeg.orientation
+    if size := png.size_without_exif(data):
+        return size, 1
     image = open_image(data)
-    return upright_size(image.height, image.width, orientation_of(image))
+    return (image.height, image.width), orientation_of(image)
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -68,31 +97,11 @@ def open_image(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp":
             raise DataError("HEIC needs pillow-heif, with register_heif_opener() called first") from None
+        if data.startswith((b"II*\0", b"MM\0*")):
+            raise DataError(f"a TIFF that Pillow cannot read, as one of many bands is; {BY_LOADER}") from None
         raise DataError("not an image in a format that Pillow reads" if data else "the file is empty") from None
 
 
 def orientation_of(image: Image.Image) -> int:
     """Call this after loading where possible: a PNG may keep its EXIF last. Pillow turns a TIFF by itself."""
     return exif_orientation(image.info.get("exif") or b"")
-
-
-def to_rgb(image: Image.Image) -> Pixels:
-    if image.mode[0] in "IF":
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise DataError(
-            f"its values, {values.min()} to {values.max()}, are measurements with no fixed black and white; "
-            "read such files with loader="
-        )
-    levels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        levels[values == image.info["transparency"]] = 255
-    return Image.fromarray(levels)

@@ -1,6 +1,6 @@
 """Segmentation masks. Class ids travel as the bytes of a picture, lowest first, so the kernel and cache serve them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,13 +10,13 @@ import numpy.typing as npt
 from PIL import Image, ImageColor
 
 from datamodules.decode import png
-from datamodules.decode.images import open_image, orientation_of
+from datamodules.decode.images import ImageFormat, open_image, orientation_of
 from datamodules.decode.orientation import upright
 from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import PLACE_VALUES, Picture, Pixels
+from datamodules.options import Options
 
 Ids = npt.NDArray[np.int64]
-MaskValues = Mapping[Any, int] | Sequence[Any]
 
 _NOISE = 32  # grey levels that JPEG may add to black
 ID_LIMIT = 1 << 23  # three bytes, with a sign
@@ -30,16 +30,20 @@ class MaskFormat:
     colours: bool = False
     ignore_index: int = 255
     wide: bool = False  # three bytes to an id, even where one would do
+    turns: bool = True  # by its own EXIF
 
     @classmethod
-    def of(cls, mask_values: MaskValues | None, ignore_index: int) -> "MaskFormat":
+    def of(cls, options: Options) -> "MaskFormat":
+        mask_values, ignore_index = options.mask_values, options.ignore_index
         given = {} if mask_values is None else mask_values
         pairs = given.items() if isinstance(given, Mapping) else [(value, id) for id, value in enumerate(given)]
         if not all(isinstance(id, Integral) and abs(id) < ID_LIMIT for id in (ignore_index, *(id for _, id in pairs))):
             raise OptionError(f"Class ids and ignore_index must be whole numbers below {ID_LIMIT}.")
         colours = not all(str(value).lstrip("-").isdigit() for value, _ in pairs)
         ids = [(_packed_colour(value) if colours else int(value), int(id)) for value, id in pairs]
-        return cls(tuple(sorted(ids)), colours, ignore_index, wide=not 0 <= ignore_index <= 255)
+        return cls(
+            tuple(sorted(ids)), colours, ignore_index, not 0 <= ignore_index <= 255, ImageFormat.of(options).turns
+        )
 
     @property
     def black_and_white(self) -> bool:
@@ -69,7 +73,7 @@ class MaskFormat:
             values = self._look_up(values, lossy=lossy and not self.colours)
         elif lossy:
             raise DataError("its format blurs class ids; list the intended values in mask_values, or save masks as PNG")
-        return Picture.of(upright(pack(values, self.wide), orientation_of(image)))
+        return Picture.of(upright(pack(values, self.wide), orientation_of(image) if self.turns else 1))
 
     def _look_up(self, values: npt.NDArray[Any], lossy: bool) -> Ids:
         known, ids = np.array(self.ids).T

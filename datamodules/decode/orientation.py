@@ -32,6 +32,11 @@ def upright_size(height: int, width: int, orientation: int) -> Size:
     return (width, height) if orientation in _TRANSPOSED else (height, width)
 
 
+def keeps_shape(size: Size, orientation: int) -> bool:
+    """Whether the image is turned or mirrored in a way that its size does not show."""
+    return orientation != 1 and upright_size(*size, orientation) == size
+
+
 def stored_box(box: Box, size: Size, orientation: int) -> Box:
     """Where a box of the upright image, which has `size`, lies in the stored one."""
     return _transposed(_flipped(box, size, orientation), orientation)

@@ -8,7 +8,7 @@ import numpy.typing as npt
 from numba import njit
 from PIL import Image
 
-from datamodules.kernel.picture import Pixels
+from datamodules.kernel.picture import Pixels, Size
 from datamodules.system.jit import jit
 
 GREY, RGB, PALETTE, RGBA = 0, 2, 3, 6
@@ -18,6 +18,18 @@ _HEADER, _CHUNK = struct.Struct(">IIBBBBB"), struct.Struct(">I4s")
 _HEADER_CHUNK, _FIRST_CHUNK = 8, 33
 _CHANNELS = {GREY: 1, RGB: 3, PALETTE: 1, RGBA: 4}
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
+
+
+def size_without_exif(data: bytes) -> Size | None:
+    """The height and width, if this is a PNG's start up to its pixels, with no EXIF."""
+    if (
+        not data.startswith(_SIGNATURE)
+        or (pixels_at := data.find(b"IDAT")) < _FIRST_CHUNK
+        or b"eXIf" in data[:pixels_at]
+    ):
+        return None
+    width, height, *_ = _HEADER.unpack_from(data, len(_SIGNATURE))
+    return height, width
 
 
 def decode_png(data: bytes, kinds: tuple[int, ...]) -> Pixels | None:

@@ -22,6 +22,13 @@ def class_map(names: Mapping[str, set[str]], classes: Sequence[str] | None) -> t
         return given, classes
     if everywhere and all(map(WHOLE.fullmatch, everywhere)):
         index = {name: int(name.partition(".")[0]) for name in everywhere}
+        spellings = {name.partition(".")[0].lstrip("+") for name in everywhere}
+        if classes is None and len(spellings) > len(set(index.values())):
+            padded = min(each for each in spellings if each != str(int(each)))
+            raise DataError(
+                f"The labels have {padded} and {int(padded)}, which would be one class. If they are codes, list them "
+                f"all as text, as in classes={sorted(everywhere)[:20]}. If not, write them alike."
+            )
         if classes is not None and all(str(value) in given for value in index.values()):
             return {name: given[str(value)] for name, value in index.items()}, classes
         limit = MAX_CLASS_INDEX if classes is None else len(classes)

@@ -97,6 +97,8 @@ def _encode(
         return {split: _floats(column) for split, column in columns.items()}, None
     if guessing and listed:
         raw_labels.check_not_coordinates(labels)
+    if guessing and not listed:
+        raw_labels.check_single_names(set().union(*names.values()))
     index, classes = class_map(names, classes)
     return {
         split: _indices(column, index, len(classes) if listed else None) for split, column in columns.items()

@@ -18,9 +18,11 @@ WHOLE = re.compile(r"[+-]?[0-9]+(\.0*)?")
 NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 _WITH_COMMA = re.compile(r"[+-]?[0-9.]+,[0-9.,]+")
+_SAVED_BY_NUMPY = re.compile(r"-?[0-9]\.[0-9]+e\+0[0-9]")
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?")
 # A list, tuple or array as pandas prints it into a cell.
 _PRINTED_LIST = re.compile(r"\[(.*)\]|\((['\"\d].*,.*)\)", re.DOTALL)
+_SEVERAL = re.compile("[,;|{]")
 _RANGE = re.compile(r"\(\d+, ?([2-9]|\d\d+)\)")
 _MEMBER = re.compile(r"""'([^']*)'|"([^"]*)"|([-+.\de]+)(?=[\s,]|$)|([^\s,][^,]*)""")
 _FLAGS = {"0": "0", "0.": "0", "0.0": "0", "False": "0", "1": "1", "1.": "1", "1.0": "1", "True": "1"}
@@ -95,6 +97,21 @@ def are_measurements(names: set[str], listed: bool) -> bool:
     return bool(fractions)
 
 
+def check_single_names(names: set[str]) -> None:
+    """A cell with several labels would become a class of its own."""
+    for name in sorted(name for name in names if _SEVERAL.search(name)):
+        if name.startswith("{") and name.endswith("}"):
+            raise DataError(
+                f"The label {name:.80} is a record, as labelling tools write for several choices. Write those as "
+                '"Cat;Dog" and set label_type="multilabel", or set label_type="class" if it is a name.'
+            )
+        known = [part.strip() in names for part in re.split("[,;|]", name)]
+        if len(known) > 1 and (all(known) if "," in name else any(known)):
+            raise DataError(
+                f'The label {name!r} could be one class or several. Set label_type="multilabel" or "class".'
+            )
+
+
 def check_not_coordinates(labels: Sequence[Label]) -> None:
     """Lists of class indices vary in length, name no class twice, and use most of the numbers up to their greatest."""
     lists = [names_in(label) for label in labels]
@@ -143,7 +160,12 @@ def _unprinted(value: Any) -> Any:
 
 def _label(value: Any) -> Label:
     if isinstance(value, list):
-        return tuple(name for each in value if (name := nfc(str(each).strip())))
+        return tuple(name for each in value if (name := _name(each)))
     if isinstance(value, dict | bytes):
         raise DataError(f"A label is a name, a number or a list, not {value!r:.60}. Map another column to 'label'.")
-    return None if value is None else nfc(str(value).strip()) or None
+    return None if value is None else _name(value) or None
+
+
+def _name(value: Any) -> str:
+    text = nfc(str(value).strip())
+    return f"{float(text):.1f}" if _SAVED_BY_NUMPY.fullmatch(text) and float(text).is_integer() else text

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from datamodules.cache.pixels import PixelCache
+from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
 from datamodules.loading.images import Formats, Problems
 from datamodules.loading.items import ItemReader
@@ -13,9 +14,9 @@ from datamodules.loading.reader import ImageReader
 from datamodules.loading.text import with_dropout
 from datamodules.system.hashing import Hashes, keyed
 from datamodules.system.seeding import reseed
-from datamodules.table import Table
+from datamodules.table import Arrays, Table
 from datamodules.table.columns import Rows
-from datamodules.table.fields import ITEM, LABEL, TEXT
+from datamodules.table.fields import IMAGE, ITEM, LABEL, TEXT
 from datamodules.table.samples import Columns
 from datamodules.transforms.program import Program
 from datamodules.transforms.registry import compiled_settings
@@ -68,6 +69,7 @@ class Part:
 
     table: Table
     programs: tuple[Program, ...]
+    image_format: ImageFormat
     mask_format: MaskFormat
     steps: UserSteps
     prompt_dropout: float = 0.0
@@ -91,13 +93,17 @@ class Part:
     @cached_property
     def readers(self) -> list[dict[str, ImageReader]]:
         """For each bucket, by field."""
+        stored = [each for name, each in self.table.images.items() if name != IMAGE and not isinstance(each, Arrays)]
+        partners = stored if self.image_format.exif_orientation is None else []
         return [
             {
                 name: ImageReader(
                     column,
                     self.table.fields[name].kind,
                     program,
+                    self.image_format,
                     self.mask_format,
+                    partners if name == IMAGE else (),
                     self.cache,
                     self.lasting,
                     self.shared_as and f"{self.shared_as} {name} {column.name(0)}",

@@ -11,8 +11,10 @@ import numpy.typing as npt
 import torch
 
 from datamodules.cache.pixels import PixelCache, offsets_in
-from datamodules.decode.images import decode
+from datamodules.decode.images import ImageFormat, decode, stored_size_and_orientation
 from datamodules.decode.masks import MaskFormat
+from datamodules.decode.orientation import keeps_shape
+from datamodules.errors import OptionError
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
 from datamodules.kernel.geometry import Indices, Move
@@ -64,14 +66,19 @@ class Located(NamedTuple):
 
 
 class ImageReader:
-    """With a `cache` and a `lasting` column, it keeps a memo of each row's record, which may be `shared_as` a name."""
+    """With a `cache` and a `lasting` column, it keeps a memo of each row's record, which may be `shared_as` a name.
+
+    The image's reader has the columns of its `partners`, if it is to check that their frame is beyond doubt.
+    """
 
     def __init__(
         self,
         column: ImageColumn,
         kind: Kind,
         program: Program,
+        format: ImageFormat,
         mask: MaskFormat,
+        partners: Sequence[ImageColumn] = (),
         cache: PixelCache | None = None,
         lasting: bool = False,
         shared_as: str | None = None,
@@ -81,6 +88,7 @@ class ImageReader:
         # Torchvision pads with a colour, so a mask that it will get needs three bytes to an id.
         is_wide = mask.wide or not all(head.is_last_move for head in heads)
         self._mask = replace(mask, wide=is_wide) if kind is Kind.MASK else None
+        self._format, self._partners = format, partners
         self._cache = None if isinstance(column, Arrays) else cache
 
         steps = [head.steps_for(kind) for head in heads]
@@ -92,7 +100,7 @@ class ImageReader:
         ]
         # The cache keeps the result of those steps, or else a decode at the scale that the first moves allow.
         moves = [[step for step in passes[0].steps if step.move is not Move.STAY] for passes in self.passes]
-        self._recipe_key = repr((fixed or moves, self._mask)).encode()
+        self._recipe_key = repr((fixed or moves, self._mask or format, bool(partners))).encode()
         self._memo = None
         if self._cache and lasting:
             self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")
@@ -127,7 +135,10 @@ class ImageReader:
         if isinstance(self.column, Arrays):
             picture = Picture.of(self.column.pixels[row])
         else:
-            picture = self._decode(self.column.read(row) if data is None else data, keeps, frame)
+            data = self.column.read(row) if data is None else data
+            picture = self._decode(data, keeps, frame)
+            if self._partners and keeps_shape(*stored_size_and_orientation(data)):
+                self._check_partners_turn(row)
         parameters, passes = frame.parameters_for(picture.original)[0], self._before_cache
         if not (cache and keeps):
             return picture, self.passes
@@ -147,9 +158,17 @@ class ImageReader:
     def open_at(self, row: int, size: Size) -> Opened:
         """The picture brought to the size of its partner."""
         data = self.column.read(row)
-        picture = self._mask.decode(data) if self._mask else decode(data)
+        picture = self._mask.decode(data) if self._mask else decode(data, format=self._format)
         step = Step(Move.RESIZE, size, filters=(Filter.NEAREST if self._mask else Filter.BILINEAR,))
         return Pass((step,))(picture, Drawer([step]).one(picture.size, 0)), self.passes
+
+    def _check_partners_turn(self, row: int) -> None:
+        for partner in self._partners:
+            if stored_size_and_orientation(partner.read(row))[1] == 1:
+                raise OptionError(
+                    f"{self.column.name(row)} is turned by its EXIF, and {partner.name(row)} is not. Set "
+                    "exif_orientation=True if that was drawn on the upright image, or False if on the stored pixels."
+                )
 
     def _find(self, cache: PixelCache, row: int) -> tuple[int, bytes]:
         """The offset of the row's record, or else 0 and the key to store it under."""
@@ -168,7 +187,7 @@ class ImageReader:
         if self._mask:
             return self._mask.decode(data)
         firsts = self._before_cache[:1] if for_cache else self._first_passes
-        return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None)
+        return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None, self._format)
 
     def _reduction(self, size: Size) -> int:
         least = MOST_REDUCTION

@@ -9,6 +9,7 @@ import numpy as np
 
 from datamodules.cache.pixels import CacheConfig
 from datamodules.collate import Collate
+from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
 from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
@@ -19,7 +20,7 @@ from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import GivenTransforms, Part, UserSteps
 from datamodules.loading.read_ahead import blocks_of, remote_columns
 from datamodules.loading.samples import Samples
-from datamodules.loading.survey import check_masks, common_size, image_sizes
+from datamodules.loading.survey import check_depth, check_masks, common_size, image_sizes
 from datamodules.options import Options, cache_limit, height_and_width
 from datamodules.sampling.buckets import default_buckets, nearest_buckets, without_small_buckets
 from datamodules.sampling.order import Order
@@ -155,7 +156,8 @@ def part(
     items, trained_items = table.items, None if trained_on is None else trained_on.items
     if not training and items is not None and trained_items is not None and share_code(items, trained_items):
         table = table.with_column(ITEM, without_augmentation(items))
-    mask_format = MaskFormat.of(options.mask_values, options.ignore_index)
+    image_format, mask_format = ImageFormat.of(options), MaskFormat.of(options)
+    check_depth(table, image_format)
     check_masks(table, mask_format)
 
     steps = user_steps(options, training)
@@ -193,7 +195,7 @@ def part(
     given = (
         GivenTransforms(own) if own is not None else GivenTransforms(options.train_transform, options.eval_transform)
     )
-    return Part(table, tuple(programs), mask_format, steps, dropout, reader, given)
+    return Part(table, tuple(programs), image_format, mask_format, steps, dropout, reader, given)
 
 
 def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:
@@ -201,7 +203,7 @@ def _transform(options: Options, table: Table, training: bool, recipe: DefaultRe
     train, evaluate = options.train_transform, options.eval_transform
     size = None if has_buckets else height_and_width(options.image_size)
     can_look = len(table) > 0 and IMAGE in table.images and not has_buckets
-    look = partial(common_size, table) if can_look else None
+    look = partial(common_size, table, ImageFormat.of(options)) if can_look else None
     if (own := train if training else evaluate) is not None:
         return own
     if train is not None:
@@ -216,7 +218,9 @@ def _transform(options: Options, table: Table, training: bool, recipe: DefaultRe
 def buckets_of(options: Options, split: Split, parts: Mapping[str, Part], buckets: Sequence[Size]) -> Rows | None:
     if not buckets:
         return None
-    bucket_of = nearest_buckets(np.concatenate([image_sizes(part.table) for part in parts.values()]), buckets)
+    bucket_of = nearest_buckets(
+        np.concatenate([image_sizes(part.table, part.image_format) for part in parts.values()]), buckets
+    )
     if split.training and options.drop_last:  # which would drop a small bucket whole, in every epoch
         return without_small_buckets(bucket_of, buckets, options.batch_size)
     return bucket_of

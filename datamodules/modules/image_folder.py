@@ -1,6 +1,6 @@
 """Images in a folder for each class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from datamodules.errors import OptionError
 from datamodules.modules.base import DataModule
 from datamodules.modules.reading import CLASSES
 from datamodules.sources import listing
-from datamodules.sources.folder import read_folder
+from datamodules.sources.folder import read_by_pattern, read_folder
 from datamodules.system.files import PathLike
 from datamodules.table import Files, Items, Table
 from datamodules.table.fields import IMAGE, ITEM, LABEL
@@ -29,6 +29,8 @@ class ImageFolderDataModule(DataModule, _Rooted):
     Args:
         root: The folder.
         classes: The class folders to use, in the order of their indices. None takes all, sorted.
+        pattern: Where the fields are in a path below `root`, as in "{split}/{label}.*.jpg".
+        split_values: The split that each value of the pattern's `{split}` means, if its name does not tell.
         loader: Reads a file, given its path, in place of our decoding.
         extensions: The suffixes of the files to use.
         is_valid_file: Says whether to use a file, given its path.
@@ -41,6 +43,8 @@ class ImageFolderDataModule(DataModule, _Rooted):
 
     classes: Sequence[str] | None = CLASSES
     _: KW_ONLY
+    pattern: str | None = None
+    split_values: Mapping[Any, str] | None = None
     loader: Callable[[str], Any] | None = None
     extensions: str | Sequence[str] | None = None
     is_valid_file: Callable[[str], bool] | None = None
@@ -56,7 +60,15 @@ class ImageFolderDataModule(DataModule, _Rooted):
         elif is_valid_file := self.is_valid_file:
             accepts = partial(_is_valid, is_valid_file)
         root = listing.existing_folder(self.root)
-        tables = read_folder(root, accepts, self.given_classes, listing.folders_to_ignore(root, self.ignore))
+        ignore = listing.folders_to_ignore(root, self.ignore)
+        if self.split_values and "{split}" not in str(self.pattern):
+            raise OptionError("split_values needs a pattern with {split} in it.")
+        if self.pattern is None:
+            tables = read_folder(root, accepts, self.given_classes, ignore)
+        elif isinstance(self.pattern, str):
+            tables = read_by_pattern(root, self.pattern, accepts, self.given_classes, ignore, self.split_values)
+        else:
+            raise OptionError(f"pattern must be text, not {self.pattern!r}. In YAML, put it in quotes.")
         return {split: self._with_loader(table) for split, table in tables.items()}
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:

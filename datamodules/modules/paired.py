@@ -17,7 +17,8 @@ class PairedImageDataModule(DataModule):
 
     Args:
         root: The folder that holds those, or holds splits that do.
-        folders: The folder of each field whose name does not tell, or None to leave a folder out.
+        folders: The folder of each field whose name does not tell, or None to leave a folder out. Or for each
+            field a pattern, such as "fine/{split}/*/{id}_ids.png".
         encoding: Of the caption files.
         ignore: The names of folders beside the splits to leave out.
 

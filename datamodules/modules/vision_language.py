@@ -27,6 +27,7 @@ class VisionLanguageDataModule(ManifestDataModule):
         predict: The same for prediction.
         root: The folder that paths start from. None is the manifest's own.
         columns: The column of each field whose name does not tell, or None to leave a field unset.
+        split_values: The split that each value of the split column means, if its name does not tell.
         encoding: Of a manifest that is text.
         storage_options: For fsspec, where Parquet is behind a URL.
         processor: A `transformers` processor, or its name.

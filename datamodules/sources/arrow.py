@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, summarize
 from datamodules.sources.naming import is_image_name
 from datamodules.sources.text import well_formed
 from datamodules.system.hashing import has_repeats
@@ -28,6 +28,20 @@ def to_arrow(values: list[Any]) -> pa.Array:
     except (pa.ArrowException, OverflowError, UnicodeError):
         pass
     return _as_json(values)
+
+
+def dug(records: list[Any], path: str, head: str) -> list[Any]:
+    """What lies at a dotted path in the records of the column `head`. Through a list, that is a list."""
+
+    def dig(value: Any, keys: list[str]) -> Any:
+        if isinstance(value, list) and keys:
+            found = [dig(each, keys) for each in value]
+            return [one for each in found for one in (each if isinstance(each, list) else [each])]
+        if not keys:
+            return value
+        return dig(value.get(keys[0]), keys[1:]) if isinstance(value, dict) else None
+
+    return [dig(each, path.removeprefix(f"{head}.").split(".")) for each in records]
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
@@ -134,6 +148,14 @@ def _texts(value: Any) -> list[str | None]:
 
 
 def _text(value: Any) -> str | None:
+    if isinstance(value, dict):
+        keys = [key for key, each in value.items() if isinstance(each, str)]
+        if len(keys) != 1:
+            raise DataError(
+                f"A caption is a record with {summarize(value)}, and not plainly one text. "
+                'Name that with a dotted path, as in columns={"text": "sentences.raw"}.'
+            )
+        value = value[keys[0]]
     return None if value is None else well_formed(value) if isinstance(value, str) else json.dumps(value)
 
 

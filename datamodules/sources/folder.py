@@ -1,18 +1,21 @@
-"""Class folders: `root/<class>/…`, `root/<split>/<class>/…`, or a flat folder without labels."""
+"""Class folders: `root/<class>/…`, `root/<split>/<class>/…`, a flat folder without labels, or by a pattern."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from datamodules.errors import DataError, summarize
+from datamodules.errors import DataError, OptionError, summarize
 from datamodules.labels import check_all_trained, sorted_names
-from datamodules.sources import listing
-from datamodules.sources.naming import is_image_name
+from datamodules.sources import listing, patterns
+from datamodules.sources.folder_evidence import check_class_folders
+from datamodules.sources.naming import is_image_name, splits_meant
 from datamodules.system.files import nfc
-from datamodules.table import Numbers, Table
-from datamodules.table.fields import ID, IMAGE, LABEL
+from datamodules.table import Numbers, Table, Values
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,10 @@ def read_folder(
     if not any(files for each in found.values() for files in each.values()):
         raise DataError(f"Found no images in {root}. For other kinds of file, set extensions= and loader=.")
     found = {split: each for split, each in found.items() if any(each.values()) or split == "train"}
+    for split, each in found.items():
+        if split != "predict":
+            check_class_folders(root, folders[split], each, classes is not None, ignore)
+    _check_val_has_labels(found, folders, ignore)
     # Competitions ship their test set without labels, at times in one folder such as "unknown".
     unlabelled = len(test := found.get("test", {})) == 1 and not test.keys() & found.get("train", test).keys()
     if unlabelled and "predict" not in found:
@@ -46,6 +53,46 @@ def read_folder(
     if "" in found.get("train", ()):
         log.info("%s has no class folders, so its images have no labels and come in dicts.", folders["train"])
     return {split: _table(root, each, names) for split, each in found.items()}
+
+
+def read_by_pattern(
+    root: Path,
+    pattern: str,
+    accepts: Accepts,
+    classes: Sequence[str] | None,
+    ignore: Collection[str],
+    split_values: Mapping[Any, str] | None,
+) -> dict[str, Table]:
+    """`{label}` and `{split}` mean what they say, and any other field passes through as text."""
+    fields_of = patterns.matches(root, pattern, accepts, ignore)
+    others = [name for name in next(iter(fields_of.values())) if name not in (LABEL, "split")]
+    if taken := [name for name in others if name in (ID, *IMAGE_FIELDS)]:
+        raise OptionError(f"The pattern cannot set the field {taken[0]!r}. Write * or another name there.")
+    written = sorted({fields.get("split", "train") for fields in fields_of.values()})
+    meant = splits_meant(written, split_values, f"The pattern's {{split}} in {root}", "write * in its place")
+    split_of = dict(zip(written, meant, strict=True))
+    found: dict[str, _Classes] = {}
+    for name, fields in fields_of.items():
+        split = split_of[fields.get("split", "train")]
+        found.setdefault(split, {}).setdefault("" if split == "predict" else fields.get(LABEL, ""), []).append(name)
+    names, tables = _class_names(found, classes), {}
+    for split, each in found.items():
+        tables[split], files = _table(root, each, names), [name for group in _groups(each, names) for name in group]
+        for field in others:
+            tables[split] = tables[split].with_column(
+                field, Values(pa.array([fields_of[name][field] for name in files]))
+            )
+    return tables
+
+
+def _check_val_has_labels(found: dict[str, _Classes], folders: Mapping[str, Path], ignore: Collection[str]) -> None:
+    val, train = found.get("val", {}), found.get("train", {})
+    if len(val) == 1 < len(train) and "" not in val and not val.keys() & train.keys():
+        raise DataError(
+            f"All the images in {folders['val']} are in {next(iter(val))!r}, which train has not, so they have no "
+            "labels. If a file lists those, use ManifestDataModule. Or leave them out with "
+            f"ignore={[*ignore, folders['val'].name]}."
+        )
 
 
 def _holds_classes(folder: Path) -> bool:
@@ -101,8 +148,12 @@ def _class_names(found: dict[str, _Classes], classes: Sequence[str] | None) -> S
     return names or None
 
 
+def _groups(found: _Classes, classes: Sequence[str] | None) -> list[list[str]]:
+    return [found[""]] if "" in found else [found.get(name, []) for name in classes or ()]
+
+
 def _table(root: Path, found: _Classes, classes: Sequence[str] | None) -> Table:
-    groups = [found[""]] if "" in found else [found.get(name, []) for name in classes or ()]
+    groups = _groups(found, classes)
     names = [name for group in groups for name in group]
     table = Table({ID: listing.ids(names), IMAGE: listing.files(root, names)}, classes)
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])

@@ -137,6 +137,10 @@ def _named_alike(folders: Sequence[Path], looks_split: Callable[[Path], bool]) -
     return next((group for group in alike if looks_split(dict(group)["train"])), [])
 
 
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (by characters, as is meant)
+
+
 def files(root: Path, names: Sequence[str]) -> Files:
     return Files(str(root), pa.array(map(os.fsencode, names), pa.large_binary(), size=len(names)))
 

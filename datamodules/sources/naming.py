@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
-from datamodules.errors import DataError, suggest
+from datamodules.errors import DataError, OptionError, suggest, summarize
 from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT, Kind
 
 ColumnMap = Mapping[str, str | None]  # the user's `columns`: the source's name for a field, or None to do without
@@ -12,8 +13,9 @@ ColumnMap = Mapping[str, str | None]  # the user's `columns`: the source's name 
 # In order of preference, as `normalize_name` spells them.
 _NAMES = {
     IMAGE: "image img file_name filename file image_path img_path file_path filepath path image_file image_name "
-    "pixel_values jpg jpeg png webp",
-    CONDITIONING: "conditioning_image conditioning_pixel_values conditioning control_image",
+    "image_file_name pixel_values jpg jpeg png webp",
+    CONDITIONING: "conditioning_image conditioning_pixel_values conditioning control_image "
+    "conditioning_image_file_name",
     MASK: "mask mask_path mask_file_name segmentation_mask",
     LABEL: "label labels cls class class_name fine_label target",
     TEXT: "text txt caption captions prompt prompts",
@@ -27,6 +29,16 @@ _SPLITS = {
     "predict": "predict pred prediction unlabeled unlabelled",
 }
 _SPLIT_OF = {name: split for split, names in _SPLITS.items() for name in names.split()}
+_SPLIT_FLAG = re.compile(rf"is_({'|'.join(_SPLIT_OF)})(_\w+)?")  # a column such as "is_valid"
+
+FIELD_FOLDERS = {
+    IMAGE: "images image imgs img jpegimages target targets".split(),
+    CONDITIONING: "conditioning_images conditioning_image conditioning source sources".split(),
+    MASK: "masks mask segmentationclass segmentations".split(),
+    TEXT: "prompts prompt captions caption texts text".split(),
+}
+FOLDER_COLUMNS = "filepath file_path path folder dir directory".split()  # that may hold the folder of a file's name
+MASK_ENDING = r"[._-](?:mask|seg|gt|segmentation)"  # of a stem
 
 # A column with one of these words in its name holds places on the image, if it holds several numbers.
 _COORDINATES = {
@@ -148,8 +160,36 @@ def for_split(columns: ColumnMap | None, names: Iterable[str], split: str) -> di
 
 
 def split_named(name: str) -> str | None:
-    """The split that a folder or the like is named after, in any usual spelling."""
-    return _SPLIT_OF.get(re.sub(r"_?(set|data|images|20\d\d)$", "", normalize_name(name)).rpartition("_")[2])
+    """The split that a folder or the like is named after, in any usual spelling. "train_valid" is neither."""
+    *before, last = re.sub(r"_?(set|data|images|20\d\d)$", "", normalize_name(name)).split("_")
+    split = _SPLIT_OF.get(last)
+    return None if split != "train" and any(_SPLIT_OF.get(word) == "train" for word in before) else split
+
+
+def split_hinted(name: str) -> str | None:
+    """The split whose name this is but for a number, as "test1" is."""
+    return _SPLIT_OF.get(re.sub(r"_?(set|data|images)?_?\d*$", "", normalize_name(name)))
+
+
+def is_split_flag(name: str) -> bool:
+    return _SPLIT_FLAG.fullmatch(normalize_name(name)) is not None
+
+
+def splits_meant(values: Iterable[Any], split_values: Mapping[Any, str] | None, where: str, remedy: str) -> list[str]:
+    """The split of each value, by the user's `split_values` or else by its name. `remedy` is how to do without."""
+    given = {normalize_name(str(value)): split_named(str(split)) for value, split in (split_values or {}).items()}
+    if None in given.values():
+        raise OptionError(f"split_values must give {summarize(_SPLITS)}, but is {dict(split_values or {})}.")
+    values = list(values)
+    splits = [given.get(normalize_name(str(each))) or split_named(str(each)) or "" for each in values]
+    if not all(splits):
+        some = sorted(values, key=str)[:3]
+        example = dict(zip(some, _SPLITS, strict=False))
+        raise DataError(
+            f"{where} has {summarize(values)}, which are not all names of splits. "
+            f"Say what each means, as in split_values={example}, or {remedy}."
+        )
+    return splits
 
 
 def set_named(name: str) -> str | None:

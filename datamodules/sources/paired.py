@@ -1,42 +1,51 @@
 """Parallel folders whose files are matched by stem, and captions that lie beside their images."""
 
+import logging
 import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from datamodules.errors import DataError, summarize
-from datamodules.sources import listing
-from datamodules.sources.naming import is_image_name, normalize_name
-from datamodules.sources.text import prompt_text, read_text
+from datamodules.errors import DataError, OptionError, summarize
+from datamodules.sources import listing, patterns
+from datamodules.sources.naming import (
+    FIELD_FOLDERS,
+    MASK_ENDING,
+    is_image_name,
+    normalize_name,
+    split_named,
+    splits_meant,
+)
+from datamodules.sources.text import ENCODING, prompt_text, read_text
 from datamodules.system.files import nfc
 from datamodules.system.progress import track
 from datamodules.table import Column, Table, Values
-from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, MASK, TEXT
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, MASK, TEXT
 from datamodules.table.skipped import Skipped, raise_unless_bad_sample
 
-_FOLDERS = {
-    IMAGE: "images image imgs img jpegimages target targets",
-    CONDITIONING: "conditioning_images conditioning_image conditioning source sources",
-    MASK: "masks mask segmentationclass segmentations",
-    TEXT: "prompts prompt captions caption texts text",
-}
+log = logging.getLogger(__name__)
+
 _TEXT_SUFFIXES = (".txt", ".caption", ".json")
-_PARTNER_ENDING = re.compile(r"[._-](mask|seg|gt|segmentation)$", re.IGNORECASE)
+_PARTNER_ENDING = re.compile(f"{MASK_ENDING}$", re.IGNORECASE)
+_YOLO_LINES = re.compile(r"(\s*\d+( +[01]?\.?\d+(e-\d+)?){4,} *(\r?\n|$))+")
+
+_Files = dict[str, dict[str, str]]  # for each field, a path from the root by the key that joins it to its partners
 
 
 def read_pairs(
     root: Path, folders: Mapping[str, str | None] | None, encoding: str, skipped: Skipped, ignore: Collection[str]
 ) -> dict[str, Table]:
-    tables = {}
-    for split, (parent, folder_of) in _folders_by_split(root, folders, ignore).items():
-        missing = [name for field, name in (folders or {}).items() if name and field not in folder_of]
-        if IMAGE not in folder_of or (missing and split in ("train", "val")):
-            present = [each.name for each in listing.subfolders(parent)]
-            raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
-        tables[split] = _match(root, folder_of, encoding, skipped, beside=TEXT not in (folders or {}))
+    given = folders or {}
+    has_patterns = any(patterns.is_pattern(str(each)) for each in given.values() if each)
+    by_split = _by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore)
+    if list(by_split) == ["train"]:
+        by_split = _listed_splits(root, by_split["train"], ignore)
+    tables = {split: _joined(root, files, encoding, skipped) for split, files in by_split.items()}
+    if TEXT not in given:
+        _check_no_boxes(root, tables)
     if all(len(table.columns) == 2 for table in tables.values()):
         raise DataError(
             f"The images in {root} have no partners. Add masks/, conditioning_images/ or prompts/ beside images/, or "
@@ -45,6 +54,90 @@ def read_pairs(
     if "test" in tables and len(tables["test"].columns) == 2 and "predict" not in tables:
         tables["predict"] = tables.pop("test")
     return tables
+
+
+def _by_folders(root: Path, given: Mapping[str, str | None], ignore: Collection[str]) -> dict[str, _Files]:
+    by_split = {}
+    for split, (parent, folder_of) in _folders_by_split(root, given, ignore).items():
+        missing = [name for field, name in given.items() if name and field not in folder_of]
+        if IMAGE not in folder_of or (missing and split in ("train", "val")):
+            present = [each.name for each in listing.subfolders(parent)]
+            raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
+        by_split[split] = _files_in(root, folder_of, given)
+    return by_split
+
+
+def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection[str]) -> dict[str, _Files]:
+    """Files are joined on `{id}`. Where only the image's pattern has a `{split}`, its partners follow it."""
+    wanted = {field: str(each) for field, each in given.items() if each}
+    if IMAGE not in wanted or not all("{id}" in each for each in wanted.values()):
+        raise OptionError(
+            "With patterns in folders=, the image and each partner need one, with the {id} that joins them."
+        )
+    by_split: dict[str, _Files] = {}
+    for field in sorted(wanted, key=IMAGE.__ne__):
+        accepts = listing.is_picture if field in IMAGE_FIELDS else _any_file
+        found = patterns.matches(root, wanted[field], accepts, ignore)
+        written = sorted({each["split"] for each in found.values() if "split" in each})
+        meant = splits_meant(written, None, f"The pattern's {{split}} in {root}", "leave the others out with ignore=")
+        split_of = dict(zip(written, meant, strict=True))
+        of_image = {id: split for split, files in by_split.items() for id in files.get(IMAGE, ())}
+        for name, fields in found.items():
+            split = split_of[fields["split"]] if written else of_image.get(fields["id"], "train")
+            files = by_split.setdefault(split, {IMAGE: {}}).setdefault(field, {})
+            if files.setdefault(fields["id"], name) != name:
+                raise DataError(
+                    f"{root / files[fields['id']]} and {root / name} have the same {{id}}. Narrow the pattern."
+                )
+    for split in by_split.keys() & {"train", "val"}:  # which may not lack a field
+        by_split[split] = {field: by_split[split].get(field, {}) for field in (IMAGE, *wanted)}
+    return by_split
+
+
+def _any_file(root: Path, name: str) -> bool:
+    return True
+
+
+def _listed_splits(root: Path, files: _Files, ignore: Collection[str]) -> dict[str, _Files]:
+    """By the lists of stems that VOC keeps in ImageSets, if there are any."""
+    sets = next((each for each in listing.subfolders(root, ignore) if each.name.lower() == "imagesets"), None)
+    if sets is None:
+        return {"train": files}
+    inner = {each.name.lower(): each for each in listing.subfolders(sets)}
+    folder = inner.get("segmentation") or inner.get("main") or sets
+    names = [name for name in listing.walk(folder, deep=False) if name.lower().endswith(".txt") and "_" not in name]
+    lists = {split: folder / name for name in names if (split := split_named(name[:-4]))}
+    remedy = f"To use all the images for training, set ignore={[*ignore, sets.name]}."
+    if "train" not in lists:
+        raise DataError(f"{sets} lists splits, but {folder} has no train.txt. {remedy}")
+    stems = {split: set(nfc(read_text(path, ENCODING)).split()) for split, path in lists.items()}
+    for split, own in stems.items():
+        if absent := sorted(own - files[IMAGE].keys()):
+            raise DataError(f"{lists[split]} lists {summarize(absent)}, which has no image. Correct the list. {remedy}")
+        if split != "train" and (twice := sorted(own & stems["train"])):
+            raise DataError(
+                f"{lists[split]} lists {summarize(twice)}, which is in training too. Correct the list. {remedy}"
+            )
+    unlisted = files[IMAGE].keys() - set().union(*stems.values())
+    log.info("The splits are those that %s lists. %d images are in none.", folder, len(unlisted))
+    by_split = {
+        split: {field: {stem: name for stem, name in each.items() if stem in own} for field, each in files.items()}
+        for split, own in stems.items()
+        if own
+    }
+    if "test" in by_split:  # whose masks are often secret
+        by_split["test"] = {field: each for field, each in by_split["test"].items() if each}
+    return by_split
+
+
+def _check_no_boxes(root: Path, tables: Mapping[str, Table]) -> None:
+    for table in (each for each in tables.values() if TEXT in each.columns):
+        texts = [text for text in table.take(TEXT, np.arange(min(len(table), 100))) if text.strip()]
+        if texts and all(map(_YOLO_LINES.fullmatch, texts)):
+            raise DataError(
+                f"The text files in {root} hold numbers, as YOLO's boxes do, and would be taken for captions. "
+                'If they are captions, name their folder, as in folders={"image": ".", "text": "."}.'
+            )
 
 
 def _folders_by_split(
@@ -93,36 +186,57 @@ def _has_captions(folder: Path) -> bool:
 def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[str, Path]:
     present = {normalize_name(folder.name): folder for folder in listing.subfolders(parent)}
     found = {field: parent / name for field, name in (given or {}).items() if name and (parent / name).is_dir()}
-    for field, names in _FOLDERS.items():
-        candidates = [
-            present[name] for name in names.split() if name in present and present[name] not in found.values()
-        ]
+    for field, names in FIELD_FOLDERS.items():
+        candidates = [present[name] for name in names if name in present and present[name] not in found.values()]
         if candidates and field not in (given or {}):
             found[field] = candidates[0]
     return found
 
 
-def _match(root: Path, folder_of: dict[str, Path], encoding: str, skipped: Skipped, beside: bool) -> Table:
+def _files_in(root: Path, folder_of: dict[str, Path], given: Mapping[str, str | None]) -> _Files:
     by_stem = {field: _by_stem(root, folder, field) for field, folder in folder_of.items()}
     images = by_stem[IMAGE]
-    if (
-        beside
-        and TEXT not in folder_of
-        and (captions := _by_stem(root, folder_of[IMAGE], TEXT, _TEXT_SUFFIXES[:2])).keys() & images
-    ):
-        by_stem[TEXT] = {stem: name for stem, name in captions.items() if stem in images}
+    if MASK not in folder_of and MASK not in given:
+        beside = [stem for stem in images if (own := _PARTNER_ENDING.sub("", stem)) != stem and own in images]
+        by_stem |= {MASK: {stem: images.pop(stem) for stem in beside}} if beside else {}
+    if TEXT not in folder_of and TEXT not in given:
+        captions = _by_stem(root, folder_of[IMAGE], TEXT, _TEXT_SUFFIXES[:2])
+        by_stem |= (
+            {TEXT: {stem: captions[stem] for stem in images if stem in captions}} if captions.keys() & images else {}
+        )
+    return {field: names if field == IMAGE else _by_image(names, images) for field, names in by_stem.items()}
+
+
+def _by_image(partners: dict[str, str], images: dict[str, str]) -> dict[str, str]:
+    """By the image's stem, from which a partner's may differ in its ending."""
+    found = {stem if stem in images else _PARTNER_ENDING.sub("", stem): name for stem, name in partners.items()}
+    if found.keys() & images.keys() or not partners or not images:
+        return found
+    # Each side may have an ending of its own, as in "7_left" and "7_labels". That counts if it pairs all of them.
+    first = min(images)
+    nearest = max(partners, key=lambda stem: len(listing.shared_start(first, stem)))
+    shared = len(re.sub(r"[._-][^._-]*$", "", listing.shared_start(first, nearest)))
+    own, theirs = first[shared:], nearest[shared:]
+    renamed = {stem.removesuffix(theirs) + own: name for stem, name in partners.items()}
+    has_endings = shared and all(re.fullmatch(r"([._-][A-Za-z][^/]*)?", ending) for ending in (own, theirs))
+    return renamed if has_endings and renamed.keys() == images.keys() else found
+
+
+def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped) -> Table:
+    images = by_stem[IMAGE]
     complete = dict.fromkeys(images)
     for field, names in by_stem.items():
-        names = by_stem[field] = {
-            stem if stem in images else _PARTNER_ENDING.sub("", stem): name for stem, name in names.items()
-        }
-        for stem in sorted(images.keys() - names.keys()):
-            skipped.reject(
-                images[stem], f"{root / images[stem]} has no {field} in {folder_of.get(field, folder_of[IMAGE])}"
+        if images and names and images.keys().isdisjoint(names):
+            raise DataError(
+                f"No {field} has the name of an image, as {min(names.values())} and {min(images.values())} show. "
+                "Say what joins them, as in "
+                f'folders={{"image": "left/**/{{id}}_left.png", "{field}": "fine/**/{{id}}_ids.png"}}.'
             )
+        for stem in sorted(images.keys() - names.keys()):
+            skipped.reject(images[stem], f"{root / images[stem]} has no {field}")
             complete.pop(stem, None)
         for stem in sorted(names.keys() - images.keys()):
-            skipped.reject(names[stem], f"{root / names[stem]} has no image in {folder_of[IMAGE]}")
+            skipped.reject(names[stem], f"{root / names[stem]} has no image")
 
     texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in IMAGE_FIELDS}
     for field, found in texts.items():

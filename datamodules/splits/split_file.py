@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.errors import DataError, suggest
+from datamodules.labels.raw_labels import NUMBER
 from datamodules.sources.manifest.delimited import read_delimited
 from datamodules.sources.naming import normalize_name, split_named
 from datamodules.system.files import unescaped, write_csv
@@ -31,6 +32,10 @@ def _image_hashes(table: Table) -> list[str]:
     return [f"x{each:016x}" for each in table.image_hashes.tolist()]  # the letter keeps it text in a spreadsheet
 
 
+def _as_number(id: str) -> float | str:
+    return float(id) if NUMBER.fullmatch(id.strip()) and len(id) < 16 else id
+
+
 def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8]:
     """Each row's index in `splits`, or -1 if the file does not list it."""
     pinned: dict[str, int] = {}
@@ -49,10 +54,17 @@ def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8
                 raise DataError(f"{path}, line {line}: {id!r} is in two splits. Keep one of its lines.")
     keys = _image_hashes(table) if key == _HASH else table.take(ID)
     codes = np.array([pinned.get(each.strip(), -1) for each in keys], np.int8)
+    gone = {_as_number(each): each for each in pinned.keys() - map(str.strip, keys)} if (codes < 0).any() else {}
+    for row in np.flatnonzero(codes < 0).tolist() if gone else ():
+        if (written := gone.get(_as_number(keys[row]))) is not None:
+            raise DataError(
+                f"{path} lists {written!r}, where the data has {keys[row]!r}. A spreadsheet may have respelt it: "
+                "write the ids as the data has them."
+            )
     listed = int((codes >= 0).sum())
     if not listed:
         raise DataError(f"{path} lists none of this data's ids, such as {table.id(0)!r}. Name a new file to make one.")
     if listed < max(len(codes), len(pinned)):
-        new, gone = len(codes) - listed, max(0, len(pinned) - listed)
-        log.info("%s: %d new samples join their group or else train, and %d listed ones are gone.", path, new, gone)
+        new, lost = len(codes) - listed, max(0, len(pinned) - listed)
+        log.info("%s: %d new samples join their group or else train, and %d listed ones are gone.", path, new, lost)
     return codes

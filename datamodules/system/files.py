@@ -21,7 +21,9 @@ def absolute(path: PathLike) -> Path:
 
 def nfc(name: str) -> str:
     """macOS stores "ä" as two characters; ids and class names are the same wherever the data was copied."""
-    return name if name.isascii() else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 @contextmanager

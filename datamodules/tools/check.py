@@ -11,7 +11,7 @@ import numpy.typing as npt
 import xxhash
 from PIL import Image
 
-from datamodules.decode.images import decode
+from datamodules.decode.images import ImageFormat, decode
 from datamodules.decode.masks import MaskFormat
 from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import check_alignable
@@ -50,7 +50,8 @@ def check(module: DataModule) -> Report:
     if any(leaf.items is not None for table in module.tables.values() for leaf in table.leaves.values()):
         log.info("Your code makes these images. Copies that it crops or flips at random are not found.")
     report = Report(incomplete=[Problem(id, message) for id, message in module.skipped.items()])
-    look = partial(_look, MaskFormat.of(module.mask_values, module.ignore_index))
+    format = ImageFormat.of(module)
+    look = partial(_look, format, MaskFormat.of(module))
     good: list[tuple[Record, Signature, list[str]]] = []
     histogram = np.zeros((3, 256), np.int64)
     for split in splits:
@@ -77,24 +78,26 @@ def check(module: DataModule) -> Report:
         variance = (histogram @ _LEVELS**2 / histogram.sum(axis=1) - mean**2).clip(min=0)
         report.mean, report.std = mean.round(4).tolist(), np.sqrt(variance).round(4).tolist()
     report.sizes = Counter(signature.size for _, signature, _ in good)
-    for group in groups_of_copies([each[1] for each in good], lambda index: _picture(good[index][0])) if good else ():
+    for group in (
+        groups_of_copies([each[1] for each in good], lambda index: _picture(format, good[index][0])) if good else ()
+    ):
         # Rows that name one file, as an image's captions do, are one copy.
         copies = {(each.split, each.file_key, *names): (each, names) for each, _, names in map(good.__getitem__, group)}
         if len(copies) > 1:
             report.add_copies(
-                [Copy(each.id, each.split, names, partial(_picture, each)) for each, names in copies.values()]
+                [Copy(each.id, each.split, names, partial(_picture, format, each)) for each, names in copies.values()]
             )
     return report
 
 
-def _look(mask_format: MaskFormat, record: Record) -> _Seen | Failure:
+def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen | Failure:
     field = IMAGE
     try:
         images, values = record.read()
-        image = _decoded(images[IMAGE])
+        image = _decoded(images[IMAGE], format)
         for field in images.keys() - {IMAGE}:
             is_mask = field == MASK or record.table.kinds.get(field) is Kind.MASK
-            partner = mask_format.decode(images[field]) if is_mask else decode(images[field])
+            partner = mask_format.decode(images[field]) if is_mask else decode(images[field], format=format)
             check_alignable(partner.size, image.size[::-1], record.where())
     except Exception as error:
         return Failure.of(record.id, getattr(error, "filename", None) or record.where(field), error)
@@ -103,11 +106,11 @@ def _look(mask_format: MaskFormat, record: Record) -> _Seen | Failure:
     return _Seen(signature, record.class_names(values.get(LABEL)), np.reshape(image.histogram(), (3, 256)))
 
 
-def _picture(record: Record) -> Image.Image:
-    return _decoded(record.read()[0][IMAGE])
+def _picture(format: ImageFormat, record: Record) -> Image.Image:
+    return _decoded(record.read()[0][IMAGE], format)
 
 
-def _decoded(data: bytes) -> Image.Image:
+def _decoded(data: bytes, format: ImageFormat) -> Image.Image:
     if data.startswith(b"\x93NUMPY"):
         return as_pil(np.load(io.BytesIO(data)))
-    return Image.fromarray(decode(data).pixels)
+    return Image.fromarray(decode(data, format=format).pixels)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from datamodules.decode.images import decode, open_image
+from datamodules.decode.images import ImageFormat, decode, open_image
 from datamodules.errors import OptionError
 from datamodules.loading.items import ItemReader
 from datamodules.modules.base import DataModule
@@ -143,7 +143,9 @@ def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
             images, values = record.read()
             for data in images.values():
                 if suffix_of(data) != "npy":
-                    decode(data, needed=lambda size, reduction: (0, 0, 1, 1))  # enough to find a cut
+                    decode(
+                        data, needed=lambda size, reduction: (0, 0, 1, 1), format=ImageFormat.of(module)
+                    )  # enough to find a cut
         except Exception as error:
             module.skipped.add(Failure.of(record.id, record.where(), error))
             return None

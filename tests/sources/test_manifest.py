@@ -329,7 +329,8 @@ def test_names_and_captions_without_a_header():
 def test_wordy_headers_and_captions_that_repeat_or_name_a_file():
     assert len(column(read("img/a.png\ta red circle on a blue ground\n" * 5), "text")) == 5
     header = "Name of file,Description of the picture\n"
-    assert column(read(header + 'img/a.png,"A cat on a mat, from 12.jpg\nShot in May"\n'), "id") == ["img/a.png"]
+    module = read(header + 'img/a.png,"A cat on a mat, from 12.jpg\nShot in May"\n', columns={"text": None})
+    assert column(module, "id") == ["img/a.png"]
 
 
 def test_half_an_emoji():

@@ -28,6 +28,8 @@ kinds: null
 fuse: true
 channels_last: false
 normalize_on_device: false
+pixel_range: null
+exif_orientation: null
 mask_values: null
 ignore_index: 255
 prompt_dropout: 0.0

@@ -17,9 +17,11 @@ from datamodules.sources.text import CHUNK_ROWS, ENCODING, Chunk, read_lines
 _LINES_TO_LOOK_AT = 200
 
 
-def read_delimited(path: Path, encoding: str = ENCODING, header_has: Collection[str] = ()) -> Iterator[Chunk]:
+def read_delimited(
+    path: Path, encoding: str = ENCODING, header_has: Collection[str] = (), path_first: bool = True
+) -> Iterator[Chunk]:
     """`header_has` names columns that mark the header, besides the conventional ones."""
-    dialect = _find_dialect(path, encoding, {normalize_name(name) for name in header_has})
+    dialect = _find_dialect(path, encoding, {normalize_name(name) for name in header_has}, path_first)
     width, header = dialect.width, dialect.header
     names = _column_names(path, dialect)
     cells: list[str] = []
@@ -47,7 +49,10 @@ def _rows(path: Path, lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[
     """Each record from `dialect.line` on, with the line that it starts on."""
     lines = islice(lines, dialect.line - 1, None)
     if dialect.delimiter == " ":
-        yield from ((number, split_at_spaces(line, dialect.width)) for number, line in enumerate(lines, dialect.line))
+        yield from (
+            (number, split_at_spaces(line, dialect.width, dialect.path_first))
+            for number, line in enumerate(lines, dialect.line)
+        )
         return
     quoting: Any = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     reader = csv.reader(
@@ -70,8 +75,8 @@ def _rows(path: Path, lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[
         raise DataError(f"{path}, line {start}: {error}. {remedy}.") from None
 
 
-def _find_dialect(path: Path, encoding: str, wanted: set[str]) -> Dialect:
-    dialect = guess_dialect(list(islice(read_lines(path, encoding), _LINES_TO_LOOK_AT)), wanted)
+def _find_dialect(path: Path, encoding: str, wanted: set[str], path_first: bool) -> Dialect:
+    dialect = guess_dialect(list(islice(read_lines(path, encoding), _LINES_TO_LOOK_AT)), wanted, path_first)
     if dialect is None:
         raise DataError(f"{path} has no rows.")
     if dialect.delimiter == "\t":

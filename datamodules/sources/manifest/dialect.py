@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from datamodules.labels.raw_labels import NUMBER
 from datamodules.sources.naming import SUFFIX_PATTERN, conventional, is_image_name, normalize_name
+from datamodules.table.fields import ID, IMAGE
 
 Row = list[str]
 
@@ -27,49 +28,74 @@ class Dialect:
     header: Row | None = None
     spaced: bool = False  # a space follows each delimiter
     quoted: bool = True
+    path_first: bool = True
 
 
-def guess_dialect(head: list[str], wanted: set[str]) -> Dialect | None:
+def guess_dialect(head: list[str], wanted: set[str], path_first: bool) -> Dialect | None:
     """`wanted` are names that mark the header, besides the conventional ones."""
-    trials = [trial for delimiter in _DELIMITERS if (trial := _try(head, delimiter, wanted))]
+    trials = [trial for delimiter in _DELIMITERS if (trial := _try(head, delimiter, wanted, path_first))]
     return max(trials, key=lambda trial: trial[0])[1] if trials else None
 
 
-def split_at_spaces(line: str, width: int) -> Row:
+def split_at_spaces(line: str, width: int, path_first: bool) -> Row:
     """A path ends at its extension, so it may hold spaces; so may the last cell. With no width, numbers are cells."""
-    match = _PATH_FIRST.fullmatch(line.strip())
+    match = _PATH_FIRST.fullmatch(line.strip()) if path_first else None
     if not match or line.lstrip().startswith('"'):
         cells = next(csv.reader([" ".join(line.split())], delimiter=" "))
         return [*cells[: width - 1], " ".join(cells[width - 1 :])] if 1 < width < len(cells) else cells
     path, rest = match.groups("")
     if width:
         return [path, *rest.split(maxsplit=max(0, width - 2))]
+    if re.fullmatch(r"[-+.\d\s]*", rest):
+        return [path, *rest.split()]
+    words = rest.split()
     return (
-        [path, *rest.split()] if re.fullmatch(r"[-+.\d\s]*", rest) or is_image_name(rest.split()[0]) else [path, rest]
+        [path, *words]
+        if is_image_name(words[0]) or (NUMBER.fullmatch(words[0]) and not is_wordy(rest))
+        else [path, rest]
     )
 
 
-def _try(head: list[str], delimiter: str, wanted: set[str]) -> tuple[tuple[object, ...], Dialect] | None:
+def _try(
+    head: list[str], delimiter: str, wanted: set[str], path_first: bool
+) -> tuple[tuple[object, ...], Dialect] | None:
     """How well a delimiter fits, and the dialect under it."""
-    numbered = [(number, row) for number, line in enumerate(head, 1) if any(row := _cells(line, delimiter))]
+    numbered = [(number, row) for number, line in enumerate(head, 1) if any(row := _cells(line, delimiter, path_first))]
     if not numbered:
         return None
     rows = [row for _, row in numbered]
     start, has_header, certain = _start(rows, wanted)
+    if has_header and _lacks_the_paths_name(rows[start], rows[start + 1 :]):
+        rows[start] = [IMAGE, *rows[start]]
     number, widths = numbered[start][0], [_filled(row) for row in rows[start:]]
     width = widths[0] if has_header else min(max(widths[:2]), len(rows[start]))
     if delimiter == " " and not has_header and len(set(widths)) > 1:
         width = min(2, max(widths))  # as many labels as each image has
     agreeing = sum(len(row) >= width >= filled for row, filled in zip(rows[start:], widths, strict=True)) / len(widths)
     spaced = width > 1 and head[number - 1].count(delimiter + " ") >= width - 1
-    dialect = Dialect(delimiter, number + has_header, width, rows[start][:width] if has_header else None, spaced)
+    dialect = Dialect(
+        delimiter,
+        number + has_header,
+        width,
+        rows[start][:width] if has_header else None,
+        spaced,
+        path_first=path_first,
+    )
     return (certain, width > 1, delimiter != " ", agreeing, width), dialect
 
 
-def _cells(line: str, delimiter: str) -> Row:
+def _lacks_the_paths_name(header: Row, records: list[Row]) -> bool:
+    """As R writes a table, and as CelebA has it."""
+    is_short = bool(records) and all(_filled(row) == _filled(header) + 1 and is_image_name(row[0]) for row in records)
+    return (
+        is_short and conventional(header[0]) not in (IMAGE, ID) and all(conventional(name) != IMAGE for name in header)
+    )
+
+
+def _cells(line: str, delimiter: str, path_first: bool) -> Row:
     try:
         if delimiter == " ":
-            return split_at_spaces(line, 0)
+            return split_at_spaces(line, 0, path_first)
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     except csv.Error:
         return [line]

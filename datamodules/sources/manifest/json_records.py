@@ -9,7 +9,7 @@ from typing import Any
 from datamodules.errors import DataError
 from datamodules.sources.naming import conventional, is_image_name
 from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_lines, read_text
-from datamodules.table.fields import IMAGE, TEXT
+from datamodules.table.fields import IMAGE, LABEL, TEXT
 
 
 def read_json(path: Path, encoding: str) -> Iterator[Chunk]:
@@ -85,6 +85,8 @@ def _records(document: Any, path: Path) -> list[Any]:
         return _coco(document, path)
     if {"columns", "data"} <= document.keys():  # pandas, orient="split"
         return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+    if any(conventional(key) == IMAGE and isinstance(value, str) for key, value in document.items()):
+        return [document]
     if not any(map(is_image_name, document)):
         nested = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
         if len(nested) > 1:
@@ -93,10 +95,16 @@ def _records(document: Any, path: Path) -> list[Any]:
             return nested[0]
         if any(map(conventional, document)):
             return _from_columns(document, path)
+        if all(isinstance(value, list) and all(map(_is_path, value)) for value in values) and any(values):
+            return [{IMAGE: each, LABEL: name} for name, paths in document.items() for each in paths]
     if all(isinstance(value, dict) for value in values):
         listed = any(conventional(key) == IMAGE for key in values[0])
         return [{"key" if listed else IMAGE: key, **value} for key, value in document.items()]
     return [list(pair) for pair in document.items()]
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and (is_image_name(value) or ("/" in value and " " not in value))
 
 
 def _from_columns(document: dict[str, Any], path: Path) -> list[Any]:

@@ -1,17 +1,19 @@
 """The paths in a manifest, as people write them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
 from datamodules.sources import listing
-from datamodules.sources.naming import IMAGE_SUFFIXES, SUFFIX_PATTERN, is_image_name
+from datamodules.sources.naming import FOLDER_COLUMNS, IMAGE_SUFFIXES, SUFFIX_PATTERN, is_image_name, normalize_name
 from datamodules.table import Files
 from datamodules.table.columns import Arrow
 
@@ -25,6 +27,8 @@ def tidy(paths: Arrow, start: Path, where: str) -> Arrow:
     paths = pc.replace_substring(pc.utf8_trim_whitespace(paths.cast(pa.string())), "\\", "/")
     if pc.any(pc.match_substring(paths, "://")).as_py():
         raise DataError(f"{where} lists URLs. Download the images first, or pack them into tar shards or Parquet.")
+    if pc.any(pc.match_substring(paths, "#")).as_py():  # Flickr numbers an image's captions
+        paths = pc.replace_substring_regex(paths, rf"(?i)({SUFFIX_PATTERN})#\d+$", r"\1")
     for prefix in (f"{start}/", "./"):
         if pc.any(starts := pc.starts_with(paths, prefix)).as_py():
             paths = pc.if_else(starts, pc.utf8_slice_codeunits(paths, len(prefix)), paths)
@@ -65,7 +69,45 @@ def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arr
         relative = pc.utf8_ltrim(first, "/")
         if any(count(folder, relative) for folder in folders):
             first, paths = relative, pc.utf8_ltrim(paths, "/")
+    if pc.all(pc.match_substring_regex(first, "^([A-Za-z]:)?/")).as_py() and not count(folders[0], first):
+        # Written on another machine: drop as little as will do of the start that all the paths share.
+        shared = listing.shared_start(*pc.min_max(paths).as_py().values())
+        for end in (at + 1 for at, character in enumerate(shared) if character == "/"):
+            if any(count(folder, pc.utf8_slice_codeunits(first, end)) for folder in folders):
+                first, paths = (pc.utf8_slice_codeunits(each, end) for each in (first, paths))
+                break
     return max(folders, key=lambda folder: count(folder, first)) if folders[1:] else folders[0], paths
+
+
+def folder_column(columns: Mapping[str, list[Any]], image: str, start: Path) -> str | None:
+    """The column that has each image's folder, if the first image lies there and not at `start`."""
+    first = str(columns[image][0])
+    names = [name for name in columns if name != image and normalize_name(name) in FOLDER_COLUMNS]
+    found = (
+        name for name in names if isinstance(folder := columns[name][0], str) and os.path.isfile(start / folder / first)
+    )
+    return None if os.path.isfile(start / first) else next(found, None)
+
+
+def check_some_exist(files: Files) -> None:
+    """So that a wrong folder is found at once, and is not taken for so many bad samples."""
+    rows = np.unique(np.linspace(0, len(files) - 1, 2 * _PATHS_TO_TRY).astype(int)).tolist()
+    names = {row: name for row in rows if (name := files.paths[row].as_py())}
+    if not names or any(os.path.exists(files.path(row)) for row in names):
+        return
+    row, name = next(iter(names.items()))
+    endings = ("", *IMAGE_SUFFIXES)
+    near = (
+        each
+        for each in listing.subfolders(Path(files.root))
+        if any(os.path.isfile(f"{each / name}{end}") for end in endings)
+    )
+    folder = next(near, None)
+    remedy = f'Set root="{folder}"' if folder else "Set root= to the folder that the paths start from"
+    raise DataError(
+        f"None of the {len(names)} images that were looked for is there, such as {files.name(row)}. {remedy}. "
+        'Or name another column, as in columns={"image": "photo"}, or "data.image" within a record.'
+    )
 
 
 def with_suffixes(files: Files) -> Files:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
@@ -13,12 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
+from datamodules.options import LabelType
 from datamodules.sources import arrow, naming
 from datamodules.sources.index import indexed
 from datamodules.sources.manifest import paths as manifest_paths
 from datamodules.sources.manifest.delimited import read_delimited
 from datamodules.sources.manifest.dialect import is_wordy
 from datamodules.sources.manifest.json_records import read_json
+from datamodules.sources.manifest.label_columns import with_label_of
 from datamodules.sources.manifest.parquet import is_parquet, read_parquet
 from datamodules.sources.naming import ColumnMap
 from datamodules.sources.text import ENCODING, Chunk, read_text
@@ -34,6 +36,7 @@ SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json")
 _LINE = "line of the manifest"
 _SMALL = 4 << 20  # bytes; a smaller manifest is read anew each time
 _WORDS_IN_A_SENTENCE = 5  # in lower case; such a text is a caption even if it repeats
+_FEW_ROWS = 3  # may well be of so many classes
 _CELLS_TO_LOOK_AT = 2000  # enough for class names to repeat
 _WHOLE, _DECIMAL = r"^\s*-?(0|[1-9]\d{0,17})\s*$", r"^\s*-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d+)?\s*$"
 
@@ -49,6 +52,7 @@ class Manifest:
     columns: ColumnMap | None = None
     encoding: str = ENCODING
     prompts: Sequence[str] | None = None  # for every image
+    label_type: LabelType | None = None
 
     @property
     def _title(self) -> str:
@@ -57,6 +61,17 @@ class Manifest:
     @property
     def _root(self) -> Path:
         return self.root or Path(self.folder)
+
+    @property
+    def _label_columns(self) -> list[str]:
+        """If the label is several."""
+        given: object = (self.columns or {}).get(LABEL)
+        return list(map(str, given)) if isinstance(given, Sequence) and not isinstance(given, str) else []
+
+    @property
+    def _columns(self) -> ColumnMap:
+        """Each field's one column."""
+        return {**(self.columns or {}), **({LABEL: None} if self._label_columns else {})}
 
     def index(self) -> None:
         """Do the slow part of reading, which later runs find done."""
@@ -68,6 +83,9 @@ class Manifest:
 
     def read(self, skipped: Skipped) -> Table:
         columns, classes = self._from_parquet() if is_parquet(self.files[0]) else (self._from_text(), None)
+        has_any = not {*map(naming.normalize_name, columns)}.isdisjoint(map(naming.normalize_name, self._label_columns))
+        if has_any or (self._label_columns and self.split in ("train", "val")):
+            columns, classes = with_label_of(columns, self._label_columns, self.label_type, self._title)
         if self.prompts is not None and TEXT in columns:
             columns = _with_captions_aside(columns)
         image = columns[IMAGE]
@@ -78,6 +96,8 @@ class Manifest:
 
     def _from_parquet(self) -> tuple[dict[str, Column], list[str] | None]:
         values, sizes, remote, class_names = read_parquet(self.files)
+        for name, head in self._dotted(values.column_names).items():
+            values = values.append_column(name, arrow.to_arrow(arrow.dug(values[head].to_pylist(), name, head)))
         sources = self._assign({name: values[name] for name in values.column_names}, self._title)
         columns: dict[str, Column] = {}
         for field, name in sources.items():
@@ -121,13 +141,31 @@ class Manifest:
         """The records under their fields' names. Notes say which fields have paths without an extension."""
         path = Path(file.title)
         is_json = re.match(r'\s*(\{|\[\s*[\[{"\]])', read_text(path, self.encoding, 4096))
-        header = [*map(str, (self.columns or {}).values()), "source", "image_id"]
+        # A number counts columns, so a cell that has it is no sign of a header.
+        header = [
+            *(each for each in self._columns.values() if isinstance(each, str)),
+            *self._label_columns,
+            "source",
+            "image_id",
+        ]
+        place = str(self._columns.get(IMAGE))
+        path_first = not place.isdigit() or place == "0"
         sources: dict[str, str] = {}
-        for chunk in read_json(path, self.encoding) if is_json else read_delimited(path, self.encoding, header):
+        folders: str | None = None
+        for chunk in (
+            read_json(path, self.encoding) if is_json else read_delimited(path, self.encoding, header, path_first)
+        ):
+            for name, head in self._dotted(chunk.columns).items():
+                chunk.columns[name] = arrow.dug(chunk.columns[head], name, head)
             arrays = {name: arrow.to_arrow(values) for name, values in chunk.columns.items()}
             if not arrays.keys() <= set(sources.values()):
                 sources = self._assign(arrays, str(path)) if chunk.named else self._by_position(chunk, arrays, path)
-            named = {field: arrays[name] for field, name in sources.items() if name in arrays}
+                folders = folders or manifest_paths.folder_column(
+                    chunk.columns, sources[IMAGE], self.root or path.parent
+                )
+            named = {field: arrays[name] for field, name in sources.items() if name in arrays and name != folders}
+            if folders in arrays:
+                named[IMAGE] = pc.binary_join_element_wise(arrays[folders], named[IMAGE], "/", null_handling="skip")
             notes = {} if is_json else {"untyped": ""}
             for field in named.keys() & IMAGE_FIELDS:
                 named[field] = self._paths(named[field], file)
@@ -136,10 +174,15 @@ class Manifest:
                 named[_LINE] = pa.array(chunk.lines, pa.uint32())
             yield pa.table(named, metadata=notes)
 
+    def _dotted(self, present: Collection[str]) -> dict[str, str]:
+        """The mapped names that are paths into a column of records, with that column."""
+        names = (name for name in self._columns.values() if isinstance(name, str) and name not in present)
+        return {name: head for name in names if (head := name.partition(".")[0]) in present}
+
     def _assign(
         self, arrays: Mapping[str, Arrow], where: str, guesses: Mapping[str, str] | None = None
     ) -> dict[str, str]:
-        columns = {**(guesses or {}), **naming.for_split(self.columns, arrays, self.split)}
+        columns = {**(guesses or {}), **naming.for_split(self._columns, arrays, self.split)}
         sources = naming.assign(arrays, columns, lambda name: arrow.holds_images(arrays[name]), where)
         if IMAGE not in sources:
             raise DataError(
@@ -150,7 +193,7 @@ class Manifest:
 
     def _by_position(self, chunk: Chunk, arrays: Mapping[str, Arrow], path: Path) -> dict[str, str]:
         """Without a header there may be a path, and a label or a caption. More takes a `columns` mapping."""
-        mapped = {str(name) for name in (self.columns or {}).values()}
+        mapped = {*map(str, self._columns.values()), *self._label_columns}
         unmapped = sorted(
             (name for name in arrays if name not in mapped), key=lambda name: not arrow.holds_images(arrays[name])
         )
@@ -161,7 +204,7 @@ class Manifest:
                     f"{path} has {len(arrays)} columns and no header. Add a header, or say which is which, counting "
                     'from 0: columns={"image": 0, "mask": 1}.'
                 )
-            guesses[TEXT if _are_captions(chunk.columns[unmapped[0]]) else LABEL] = unmapped[0]
+            guesses[_text_or_label(chunk.columns[unmapped[0]], unmapped[0], path)] = unmapped[0]
         return self._assign(arrays, str(path), guesses)
 
     def _files(self, paths: Sequence[Arrow], lines: Arrow | None, bare: bool) -> Files:
@@ -175,7 +218,9 @@ class Manifest:
             parts.append(manifest_paths.rebased(found, start, root))
         joined = parts[0] if len(parts) == 1 else pa.chunked_array([chunk for part in parts for chunk in part.chunks])
         files = Files(str(root), joined, self._title, lines)
-        return manifest_paths.with_suffixes(files) if bare else files
+        files = manifest_paths.with_suffixes(files) if bare else files
+        manifest_paths.check_some_exist(files)
+        return files
 
     def _paths(self, written: Arrow, file: File) -> Arrow:
         return manifest_paths.tidy(written, self.root or Path(file.title).parent, file.title)
@@ -203,6 +248,19 @@ def _is_embedded(array: Arrow) -> bool:
     return not is_text(array) and arrow.holds_images(array)
 
 
+def _text_or_label(values: list[object], position: str, path: Path) -> str:
+    if _are_captions(values):
+        return TEXT
+    phrases = {each for each in values[:_CELLS_TO_LOOK_AT] if isinstance(each, str) and " " in each.strip()}
+    if len(phrases) == len(values[:_CELLS_TO_LOOK_AT]) > _FEW_ROWS:
+        raise DataError(
+            f"{path} has no header, and no two of its images share a label, such as {values[0]!r}. "
+            f'Say what those are: columns={{"text": {position}}}, or columns={{"label": {position}}}, '
+            'with label_type="multilabel" for tags.'
+        )
+    return LABEL
+
+
 def _are_captions(values: list[object]) -> bool:
     texts = [each for value in values[:_CELLS_TO_LOOK_AT] for each in (value if isinstance(value, list) else [value])]
     wordy = [text for text in texts if isinstance(text, str) and is_wordy(text)]
@@ -211,10 +269,12 @@ def _are_captions(values: list[object]) -> bool:
 
 
 def _typed(cells: Arrow) -> Arrow:
-    """A column of CSV cells as numbers if that loses nothing, as it would of "007"."""
-    for pattern, kind in ((_WHOLE, pa.int64()), (_DECIMAL, pa.float64())):
+    """A column of CSV cells as numbers if that loses nothing, as it would of "007". A blank among them is NaN."""
+    for pattern, kind in ((_WHOLE, pa.int64()), (rf"{_DECIMAL}|^\s*$", pa.float64())):
         if is_text(cells) and all(
             pc.all(pc.match_substring_regex(part, pattern)).as_py() for part in (cells[:1], cells)
         ):
-            return pc.utf8_trim_whitespace(cells).cast(kind)
+            trimmed = pc.utf8_trim_whitespace(cells)
+            blank = pc.equal(trimmed, "")
+            return cells if pc.all(blank).as_py() else pc.if_else(blank, "nan", trimmed).cast(kind)
     return cells

@@ -1,30 +1,54 @@
 """A manifest's column that says which split each row is in."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.errors import DataError, summarize
-from datamodules.sources.naming import normalize_name, split_named
-from datamodules.table import Table, Values
+from datamodules.errors import DataError, OptionError, summarize
+from datamodules.sources.naming import is_split_flag, normalize_name, split_named, splits_meant
+from datamodules.table import JsonValues, Table, Values
 from datamodules.table.columns import is_text, without_dictionary
+from datamodules.table.fields import ID, LABEL, TEXT
+
+_REMEDY = 'set columns={"split": None} to use all the rows for training'
+_CELLS_TO_LOOK_AT = 100
 
 
-def own_splits(table: Table) -> dict[str, Table]:
+def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str, Table]:
     """The rows of each split, if a column named "split" parts them."""
     name = next((name for name in table.columns if normalize_name(name) == "split"), None)
-    if name is None or not isinstance(column := table.columns[name], Values):
+    if name is None or not isinstance(column := table.columns[name], Values) or pa.types.is_nested(column.array.type):
+        if split_values:
+            raise OptionError('split_values needs a split column. Name it, as in columns={"split": "part"}.')
+        _check_no_other(table)
         return {"train": table}
     array = without_dictionary(column.array)
-    if not is_text(array):
-        return {"train": table}
     written = pc.unique(array)
-    splits = np.array([split_named(each or "") or "" for each in written.to_pylist()])
-    if len(splits) == 1 and not splits[0]:
+    values = type(column)(written).take(np.arange(len(written)))
+    if len(values) == 1 and not split_named(str(values[0])) and not split_values:
         return {"train": table}
-    if not all(splits):
-        raise DataError(
-            f"The column {name!r} has {summarize(written.to_pylist())}, which are not all names of splits. "
-            'Correct them, or set columns={"split": None} to use all the rows for training.'
-        )
+    splits = np.array(splits_meant(values, split_values, f"The column {name!r}", _REMEDY))
     codes = table.selected(np.asarray(pc.index_in(array, written)))
     return {split: table.select(np.flatnonzero((splits == split)[codes])) for split in dict.fromkeys(splits.tolist())}
+
+
+def _check_no_other(table: Table) -> None:
+    """Rows that a column of another name holds out would be trained on."""
+    for name, column in table.columns.items():
+        if name in (ID, LABEL, TEXT) or not isinstance(column, Values) or isinstance(column, JsonValues):
+            continue
+        if is_split_flag(name) or _names_splits(without_dictionary(column.array[:_CELLS_TO_LOOK_AT])):
+            values = pc.unique(without_dictionary(column.array))
+            if len(values) > 1 and (is_split_flag(name) or _names_splits(values)):
+                more = "" if _names_splits(values) else " and split_values="
+                raise DataError(
+                    f"The column {name!r} has {summarize(values.to_pylist())}, so it seems to name the splits. "
+                    f'Use it with columns={{"split": "{name}"}}{more}, or {_REMEDY}.'
+                )
+
+
+def _names_splits(values: pa.Array) -> bool:
+    return is_text(values) and all(split_named(each or "") for each in values.to_pylist())

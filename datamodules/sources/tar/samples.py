@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow
 from datamodules.sources.naming import ColumnMap, conventional, is_image_name, names_of, normalize_name
 from datamodules.sources.tar.members import Member, members
@@ -28,6 +28,8 @@ def samples_in(file: File, title: str, columns: ColumnMap) -> pa.Table:
     as_text = {"json", *names_of(LABEL), *names_of(TEXT), *(each for each in mapped if mapped[each] in (LABEL, TEXT))}
     found = members(file, title, as_text)
     keys_and_suffixes = _keys_and_suffixes([member.name for member in found], mapped)
+    if IMAGE not in columns:
+        _check_numbered_images(keys_and_suffixes, title)
     field_of = _fields({suffix for _, suffix in keys_and_suffixes}, mapped, columns)
 
     samples: dict[tuple[str, int], dict[str, Any]] = {}
@@ -74,6 +76,23 @@ def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[
         else:
             result.append((stem, last[1:].lower()))
     return result
+
+
+def _check_numbered_images(keys_and_suffixes: list[tuple[str, str]], title: str) -> None:
+    """ "7.0.png" and "7.1.png" are two samples to us, and one to the `webdataset` library."""
+    numbers: dict[str, set[str]] = {}
+    for key, suffix in keys_and_suffixes:
+        head, _, number = key.rpartition(".")
+        if not (head and number.isdigit() and is_image_name(f".{suffix}")):
+            return
+        numbers.setdefault(head, set()).add(f"{number}.{suffix}")
+    first, *others = numbers.values() or [set[str]()]
+    if len(first) > 1 and others and all(each == first for each in others):
+        raise DataError(
+            f"{title}: {summarize(sorted(first))} of {min(numbers)} could be several samples or one. Set "
+            f'columns={{"image": "{min(first).partition(".")[2]}"}} for several, '
+            f'or name each, as in {{"image": "{min(first)}"}}.'
+        )
 
 
 def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: ColumnMap) -> dict[str, str]:

@@ -1,0 +1,308 @@
+"""Data with two readings is refused, and each argument that the message offers gives the reading that it promises."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from datamodules import (
+    DataModulesError,
+    ImageFolderDataModule,
+    ManifestDataModule,
+    OptionError,
+    PairedImageDataModule,
+    WebDatasetDataModule,
+)
+from tests.data import PLAIN, column, encode, ids, jpeg, png, rows, tar, write
+
+PNG = png(0, (16, 16))
+TOP = np.repeat(np.uint8([1, 0]), 8)[:, None].repeat(16, 1)
+OPTIONS = {**PLAIN, "num_workers": 0}
+
+
+def picture(array, kind="PNG", **options):
+    return encode(Image.fromarray(array), kind, **options)
+
+
+def tiff(array, **options):
+    tifffile.imwrite(out := io.BytesIO(), array, **options)
+    return out.getvalue()
+
+
+def folder(*names, **files):
+    return ImageFolderDataModule, ".", dict.fromkeys(names, PNG) | {f"a/{name}": each for name, each in files.items()}
+
+
+def manifest(text, name="list.csv", images=("a.png", "b.png", "c.png", "d.png")):
+    return ManifestDataModule, name, {name: text} | dict.fromkeys(images, PNG)
+
+
+def pairs(files):
+    return PairedImageDataModule, ".", files
+
+
+def trained(module):
+    return ids(module.train_dataloader())
+
+
+def classes(module):
+    return module.classes
+
+
+def field(name):
+    return lambda module: column(module, name)
+
+
+def brightest(module):
+    return int(column(module, "image")[0].max())
+
+
+def corners(module):
+    return [int(mask[0, 0]) for mask in column(module, "mask")]
+
+
+def is_aligned(module):
+    (row,) = rows(module.train_dataloader())
+    return bool(((row["image"][0] > 128) == row["mask"].bool()).all())
+
+
+def turned(array):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    return picture(array, "JPEG", exif=exif)
+
+
+PALETTES = {
+    f"masks/{n}.png": encode(Image.fromarray(TOP * level).convert("RGB").quantize(2))
+    for n, level in enumerate((255, 0))
+}
+TWICE = [f"{above}{name}/1.png" for above in ("", "Leaves/") for name in ("rust", "scab")]
+LISTED = {f"{kind}/{n}.png": each for n in range(2) for kind, each in (("images", PNG), ("masks", picture(TOP)))}
+
+# The data, and for each argument as the message words it, what to look at and what that must be.
+CASES = {
+    "splits as classes": (
+        folder("train/cat.0.png", "train/dog.0.png", "test1/1.png"),
+        {
+            'pattern="train/{label}.*.*"': (classes, ["cat", "dog"]),
+            "classes=['test1', 'train']": (classes, ["test1", "train"]),
+        },
+    ),
+    "pairs as classes": (
+        folder("images/1.png", "masks/1.png"),
+        {"classes=['images', 'masks']": (classes, ["images", "masks"])},
+    ),
+    "splits within classes": (
+        folder("cat/train/1.png", "cat/test/1.png"),
+        {
+            'pattern="{label}/{split}/**"': (trained, ["cat/train/1.png"]),
+            'pattern="{label}/**"': (trained, ["cat/test/1.png", "cat/train/1.png"]),
+        },
+    ),
+    "unpacked twice": (
+        folder(*TWICE),
+        {
+            "ignore=['Leaves']": (classes, ["rust", "scab"]),
+            'pattern="{label}/**"': (classes, ["Leaves", "rust", "scab"]),
+        },
+    ),
+    "masks as samples": (
+        folder("train/a/1.png", "train/a/1_mask.png", "test/a/2.png"),
+        {'pattern="{split}/{label}/**"': (trained, ["train/a/1.png", "train/a/1_mask.png"])},
+    ),
+    "val without labels": (
+        folder("train/a/1.png", "train/b/1.png", "val/images/1.png"),
+        {"ignore=['val']": (classes, ["a", "b"])},
+    ),
+    "two splits in a folder": (
+        folder("train/a/1.png", "train_valid/a/1.png"),
+        {"ignore=['train_valid']": (trained, ["train/a/1.png"])},
+    ),
+    "numbered splits": (
+        manifest("image,label,split\na.png,x,0\nb.png,x,1\nc.png,x,2\n"),
+        {
+            "split_values={0: 'train', 1: 'val', 2: 'test'}": (trained, ["a.png"]),
+            'columns={"split": None}': (trained, ["a.png", "b.png", "c.png"]),
+        },
+    ),
+    "splits under another name": (
+        manifest("image,label,data set\na.png,x,Train\nb.png,x,valid\n"),
+        {
+            'columns={"split": "data set"}': (trained, ["a.png"]),
+            'columns={"split": None}': (trained, ["a.png", "b.png"]),
+        },
+    ),
+    "several labels in a cell": (
+        manifest("image,label\na.png,Mass\nb.png,Edema|Mass\n"),
+        {'label_type="multilabel"': (field("label"), [[0, 1], [1, 1]])},
+    ),
+    "codes": (manifest("image,label\na.png,042\nb.png,42\n"), {"classes=['042', '42']": (field("label"), [0, 1])}),
+    "short captions": (
+        manifest("".join(f"{name}.png\tfox, {name}\n" for name in "abcd")),
+        {
+            'columns={"text": 1}': (field("text"), [f"fox, {name}" for name in "abcd"]),
+            'columns={"label": 1}': (field("label"), [0, 1, 2, 3]),
+        },
+    ),
+    "captions under another name": (
+        manifest("filepath\ttitle\na.png\ta fox in deep snow\n"),
+        {
+            'columns={"text": "title"}': (field("text"), ["a fox in deep snow"]),
+            'columns={"text": None}': (trained, ["a.png"]),
+        },
+    ),
+    "lists that overlap": (
+        pairs(LISTED | {"ImageSets/train.txt": "0\n1\n", "ImageSets/val.txt": "1\n"}),
+        {"ignore=['ImageSets']": (trained, ["images/0.png", "images/1.png"])},
+    ),
+    "boxes as captions": (
+        pairs({"1.png": PNG, "1.txt": "0 0.5 0.5 0.25 0.25\n"}),
+        {'folders={"image": ".", "text": "."}': (field("text"), ["0 0.5 0.5 0.25 0.25"])},
+    ),
+    "twelve bits of sixteen": (
+        (ImageFolderDataModule, ".", {"a/1.png": picture(TOP * np.uint16(4095))}),
+        {"pixel_range=(0, 4095)": (brightest, 255)},
+    ),
+    "palettes": (pairs(LISTED | PALETTES), {"mask_values=['0,0,0', '255,255,255']": (corners, [1, 0])}),
+    "a mask on the upright image": (
+        pairs({"images/0.jpg": turned(TOP[::-1] * 255), "masks/0.png": picture(TOP)}),
+        {"exif_orientation=True": (is_aligned, True)},
+    ),
+}
+
+
+@pytest.mark.parametrize(("data", "readings"), CASES.values(), ids=CASES)
+def test_following_the_advice_gives_the_right_data(tmp_path, data, readings):
+    kind, location, files = data
+    write(tmp_path, files)
+    with pytest.raises(DataModulesError) as refusal:
+        list(kind(location, **OPTIONS).train_dataloader())
+    for argument, (look, expected) in readings.items():
+        assert argument in str(refusal.value)
+        assert look(kind(location, **OPTIONS, **eval(f"dict({argument})"))) == expected
+
+
+def test_exif_can_be_ignored(tmp_path):
+    write(tmp_path, {"images/0.jpg": turned(TOP * 255), "masks/0.png": picture(TOP)})
+    assert is_aligned(PairedImageDataModule(".", exif_orientation=False, **OPTIONS))
+
+
+def test_a_cache_dir_follows_the_pixel_range(tmp_path):
+    write(tmp_path, {"photos/a/1.png": picture(TOP * np.uint16(1020))})
+    for white, expected in ((1020, 255), (4080, 64), (510, 255)):
+        assert (
+            brightest(ImageFolderDataModule("photos", pixel_range=(0, white), cache_dir="kept", **OPTIONS)) == expected
+        )
+
+
+def test_a_tiff_whose_zero_is_white(tmp_path):
+    write(tmp_path, {"a/1.tif": tiff(np.full((8, 8), 65535, np.uint16), photometric="miniswhite")})
+    assert brightest(ImageFolderDataModule(".", **OPTIONS)) == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (tiff(np.zeros((3, 8, 8), np.uint8), photometric="minisblack"), "3 pages"),
+        (tiff(np.full((8, 8, 4), 50, np.uint8), photometric="rgb"), "fourth band"),
+        (tiff(np.full((8, 8, 4), 50, np.uint8), photometric="rgb", extrasamples=["unspecified"]), "4 bands"),
+        (tiff(np.full((8, 8), 200, np.int32)), "pixel_range"),
+    ],
+    ids=["pages", "infrared", "unnamed band", "integers"],
+)
+def test_a_tiff_that_would_lose_data_names_the_loader(tmp_path, content, cause):
+    write(tmp_path, {"a/1.tif": content})
+    with pytest.raises(DataModulesError, match=f"{cause}.*loader="):
+        brightest(ImageFolderDataModule(".", **OPTIONS))
+    (image,) = ImageFolderDataModule(".", loader=tifffile.imread, val_split=0, num_workers=0).first_batch()[0]
+    assert np.array_equal(image, tifffile.imread("a/1.tif"))
+
+
+def test_a_wrong_root_is_found_at_setup_with_the_right_one(tmp_path):
+    write(tmp_path, {"trainLabels.csv": "id,label\n1,frog\n", "train/1.png": PNG})
+    with pytest.raises(DataModulesError, match=f'root="{tmp_path / "train"}"'):
+        ManifestDataModule("trainLabels.csv", on_error="skip").setup()
+    assert trained(ManifestDataModule("trainLabels.csv", root=tmp_path / "train", **OPTIONS)) == ["1.png"]
+
+
+def test_flags_as_splits(tmp_path):
+    write(tmp_path, manifest("image,label,is_valid\na.png,x,False\nb.png,x,True\n")[2])
+    with pytest.raises(DataModulesError, match=r'"split": "is_valid"\} and split_values'):
+        ManifestDataModule("list.csv").setup()
+    options = {"columns": {"split": "is_valid"}, "split_values": {False: "train", True: "val"}}
+    assert trained(ManifestDataModule("list.csv", **options, **OPTIONS)) == ["a.png"]
+
+
+def test_dotted_paths_lead_into_records(tmp_path):
+    task = {"id": 7, "data": {"image": "a.png"}, "annotations": [{"result": [{"value": {"choices": ["Cat", "Dog"]}}]}]}
+    write(tmp_path, manifest(json.dumps([task]), "export.json")[2])
+    columns = {"image": "data.image", "label": "annotations.result.value.choices"}
+    module = ManifestDataModule("export.json", columns=columns, **OPTIONS)
+    assert (module.classes, column(module, "label"), trained(module)) == (["Cat", "Dog"], [[1, 1]], ["7"])
+
+
+def test_several_columns_of_numbers_are_one_target(tmp_path):
+    write(tmp_path, manifest("image,age,Weight\na.png,3,0.5\nb.png,1,2\n")[2])
+    module = ManifestDataModule("list.csv", columns={"label": ["weight", "age"]}, **OPTIONS)
+    assert (module.classes, column(module, "label")) == (None, [[0.5, 3], [2, 1]])
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("image,label\nC:\\me\\run\\a.png,1\nC:\\me\\run\\b.png,0\n", None),
+        ("image,label\n/gone/run/a.png,1\n/gone/run/b.png,0\n", None),
+        ("a.png 1.000000000000000000e+00\nb.png 0.000000000000000000e+00\n", None),
+        ("1 a.png\n0 b.png\n", {"image": 1, "label": 0}),
+        ("a 1 1\nb 0 1\n", {"image": 0, "label": 1}),
+        ("a.png 1 mono\nb.png 0 poly\n", {"image": 0, "label": 1}),
+        ('"size","label"\n"a.png",9,1\n"b.png",9,0\n', None),
+    ],
+)
+def test_lists_as_other_programs_write_them(tmp_path, text, columns):
+    write(tmp_path, manifest(text)[2])
+    module = ManifestDataModule("list.csv", columns=columns, **OPTIONS)
+    assert (trained(module), column(module, "label")) == (["a.png", "b.png"], [1, 0])
+
+
+def test_ids_that_a_spreadsheet_respelt_are_refused(tmp_path):
+    write(
+        tmp_path,
+        manifest("id,image,label\n0998,a.png,x\n1000,b.png,x\n")[2] | {"split.csv": "id,split\n998,val\n1000,train\n"},
+    )
+    with pytest.raises(DataModulesError, match="'998', where the data has '0998'"):
+        ManifestDataModule("list.csv", split_file="split.csv").setup()
+
+
+def test_numbered_members_of_a_shard(tmp_path):
+    shard = tar(tmp_path / "a.tar", {f"{key}.{number}.jpg": jpeg(number) for key in "ab" for number in range(2)})
+    with pytest.raises(DataModulesError, match="several samples or one"):
+        WebDatasetDataModule(shard).setup()
+    for columns, count in (({"image": "jpg"}, 4), ({"image": "0.jpg", "conditioning_image": "1.jpg"}, 2)):
+        assert len(trained(WebDatasetDataModule(shard, columns=columns, **OPTIONS))) == count
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("**/{label}_*.png", ["big_cat", "dog"]),
+        ("x/*/{label}_*.PNG", ["dog"]),
+        ("**/{label}/{label}_*", ["dog"]),
+        ("*/{label}_*_*", ["big"]),
+    ],
+)
+def test_patterns(tmp_path, pattern, expected):
+    write(tmp_path, dict.fromkeys(["x/big_cat_1.png", "x/dog/dog_2.png"], PNG))
+    assert ImageFolderDataModule(".", pattern=pattern).classes == expected
+
+
+@pytest.mark.parametrize(
+    "options", [{"pattern": "{a b}/*"}, {"pattern": "{id}/*"}, {"pattern": "*a" * 13}, {"split_values": {0: "train"}}]
+)
+def test_a_wrong_pattern_is_explained(tmp_path, options):
+    write(tmp_path, {"a/1.png": PNG})
+    with pytest.raises(OptionError, match="pattern"):
+        ImageFolderDataModule(".", **options).setup()
