@@ -22,7 +22,7 @@ _SAVED_BY_NUMPY = re.compile(r"-?[0-9]\.[0-9]+e\+0[0-9]")
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?")
 # A list, tuple or array as pandas prints it into a cell.
 _PRINTED_LIST = re.compile(r"\[(.*)\]|\((['\"\d].*,.*)\)", re.DOTALL)
-_SEVERAL = re.compile("[,;|{]")
+_SEVERAL = re.compile("[,;|{ ]")
 _RANGE = re.compile(r"\(\d+, ?([2-9]|\d\d+)\)")
 _MEMBER = re.compile(r"""'([^']*)'|"([^"]*)"|([-+.\de]+)(?=[\s,]|$)|([^\s,][^,]*)""")
 _FLAGS = {"0": "0", "0.": "0", "0.0": "0", "False": "0", "1": "1", "1.": "1", "1.0": "1", "True": "1"}
@@ -105,8 +105,11 @@ def check_single_names(names: set[str]) -> None:
                 f"The label {name:.80} is a record, as labelling tools write for several choices. Write those as "
                 '"Cat;Dog" and set label_type="multilabel", or set label_type="class" if it is a name.'
             )
-        known = [part.strip() in names for part in re.split("[,;|]", name)]
-        if len(known) > 1 and (all(known) if "," in name else any(known)):
+        # Names have commas and spaces in them too, so those need more of a sign.
+        is_marked = re.search("[;|]", name)
+        parts = [part.strip() for part in re.split("[;|]" if is_marked else ", ?| ", name)]
+        known = [part in names for part in parts]
+        if len(parts) > 1 and (any(known) if is_marked else all(known) or all(map(str.isdigit, parts))):
             raise DataError(
                 f'The label {name!r} could be one class or several. Set label_type="multilabel" or "class".'
             )

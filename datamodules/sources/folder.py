@@ -12,7 +12,7 @@ from datamodules.errors import DataError, OptionError, summarize
 from datamodules.labels import check_all_trained, sorted_names
 from datamodules.sources import listing, patterns
 from datamodules.sources.folder_evidence import check_class_folders
-from datamodules.sources.naming import is_image_name, splits_meant
+from datamodules.sources.naming import is_image_name, names_of, splits_meant
 from datamodules.system.files import nfc
 from datamodules.table import Numbers, Table, Values
 from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
@@ -65,7 +65,9 @@ def read_by_pattern(
 ) -> dict[str, Table]:
     """`{label}` and `{split}` mean what they say, and any other field passes through as text."""
     fields_of = patterns.matches(root, pattern, accepts, ignore)
-    others = [name for name in next(iter(fields_of.values())) if name not in (LABEL, "split")]
+    present = list(next(iter(fields_of.values())))
+    label = next((name for name in names_of(LABEL) if name in present), LABEL)
+    others = [name for name in present if name not in (label, "split")]
     if taken := [name for name in others if name in (ID, *IMAGE_FIELDS)]:
         raise OptionError(f"The pattern cannot set the field {taken[0]!r}. Write * or another name there.")
     written = sorted({fields.get("split", "train") for fields in fields_of.values()})
@@ -74,7 +76,7 @@ def read_by_pattern(
     found: dict[str, _Classes] = {}
     for name, fields in fields_of.items():
         split = split_of[fields.get("split", "train")]
-        found.setdefault(split, {}).setdefault("" if split == "predict" else fields.get(LABEL, ""), []).append(name)
+        found.setdefault(split, {}).setdefault("" if split == "predict" else fields.get(label, ""), []).append(name)
     names, tables = _class_names(found, classes), {}
     for split, each in found.items():
         tables[split], files = _table(root, each, names), [name for group in _groups(each, names) for name in group]

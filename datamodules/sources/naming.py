@@ -29,7 +29,7 @@ _SPLITS = {
     "predict": "predict pred prediction unlabeled unlabelled",
 }
 _SPLIT_OF = {name: split for split, names in _SPLITS.items() for name in names.split()}
-_SPLIT_FLAG = re.compile(rf"is_({'|'.join(_SPLIT_OF)})(_\w+)?")  # a column such as "is_valid"
+_SPLIT_COLUMN = re.compile(rf"is_({'|'.join(_SPLIT_OF)})(_\w+)?|partition")  # whatever its values are
 
 FIELD_FOLDERS = {
     IMAGE: "images image imgs img jpegimages target targets".split(),
@@ -171,23 +171,28 @@ def split_hinted(name: str) -> str | None:
     return _SPLIT_OF.get(re.sub(r"_?(set|data|images)?_?\d*$", "", normalize_name(name)))
 
 
-def is_split_flag(name: str) -> bool:
-    return _SPLIT_FLAG.fullmatch(normalize_name(name)) is not None
+def is_split_column(name: str) -> bool:
+    return _SPLIT_COLUMN.fullmatch(normalize_name(name)) is not None
+
+
+def _as_key(value: Any) -> str:
+    """pandas writes 1.0 for 1 in a column that has a blank."""
+    return normalize_name(str(value)).removesuffix(".0")
 
 
 def splits_meant(values: Iterable[Any], split_values: Mapping[Any, str] | None, where: str, remedy: str) -> list[str]:
     """The split of each value, by the user's `split_values` or else by its name. `remedy` is how to do without."""
-    given = {normalize_name(str(value)): split_named(str(split)) for value, split in (split_values or {}).items()}
+    given = {_as_key(value): split_named(str(split)) for value, split in (split_values or {}).items()}
     if None in given.values():
         raise OptionError(f"split_values must give {summarize(_SPLITS)}, but is {dict(split_values or {})}.")
     values = list(values)
-    splits = [given.get(normalize_name(str(each))) or split_named(str(each)) or "" for each in values]
+    splits = [given.get(_as_key(each)) or split_named(str(each)) or "" for each in values]
     if not all(splits):
-        some = sorted(values, key=str)[:3]
-        example = dict(zip(some, _SPLITS, strict=False))
+        # No order of values is safe to suggest: 0 is training in one set, and 1 in another.
+        example = dict.fromkeys([value for value, split in zip(values, splits, strict=True) if not split][:6], "…")
         raise DataError(
             f"{where} has {summarize(values)}, which are not all names of splits. "
-            f"Say what each means, as in split_values={example}, or {remedy}."
+            f'Give "train", "val" or "test" for each in split_values={example}, or {remedy}.'
         )
     return splits
 

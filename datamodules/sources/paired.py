@@ -107,6 +107,10 @@ def _listed_splits(root: Path, files: _Files, ignore: Collection[str]) -> dict[s
     folder = inner.get("segmentation") or inner.get("main") or sets
     names = [name for name in listing.walk(folder, deep=False) if name.lower().endswith(".txt") and "_" not in name]
     lists = {split: folder / name for name in names if (split := split_named(name[:-4]))}
+    if "train" not in lists and (both := [name for name in names if name.lower() == "trainval.txt"]):
+        lists = {split: path for split, path in lists.items() if split != "val"} | {"train": folder / both[0]}
+    if not lists and len(names) < 2:  # such as CVAT's default.txt
+        return {"train": files}
     remedy = f"To use all the images for training, set ignore={[*ignore, sets.name]}."
     if "train" not in lists:
         raise DataError(f"{sets} lists splits, but {folder} has no train.txt. {remedy}")

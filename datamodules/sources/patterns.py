@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.sources import listing
+from datamodules.sources.naming import split_hinted
 from datamodules.system.files import nfc
 
 log = logging.getLogger(__name__)
@@ -55,5 +56,16 @@ def matches(
     }
     if not found:
         raise DataError(f"No file in {root} fits the pattern {pattern!r}. Its paths are such as {summarize(names, 3)}.")
+    _check_splits_are_not_merged(found, pattern)
     log.info("%d of the %d files in %s fit the pattern %r.", len(found), len(names), root, pattern)
     return found
+
+
+def _check_splits_are_not_merged(found: dict[str, dict[str, str]], pattern: str) -> None:
+    tops = {name.partition("/")[0] for name in found} if pattern.startswith("*") and "{split}" not in pattern else set()
+    splits = {split_hinted(name) for name in tops}
+    if "train" in splits and len(splits - {None}) > 1:
+        raise DataError(
+            f"The star that starts the pattern {pattern!r} takes in {summarize(sorted(tops))}, which would all be "
+            "trained on. Start it with {split}/ to keep them apart, or with another field, such as {part}/, to merge."
+        )

@@ -124,7 +124,6 @@ CASES = {
     "numbered splits": (
         manifest("image,label,split\na.png,x,0\nb.png,x,1\nc.png,x,2\n"),
         {
-            "split_values={0: 'train', 1: 'val', 2: 'test'}": (trained, ["a.png"]),
             'columns={"split": None}': (trained, ["a.png", "b.png", "c.png"]),
         },
     ),
@@ -138,6 +137,10 @@ CASES = {
     "several labels in a cell": (
         manifest("image,label\na.png,Mass\nb.png,Edema|Mass\n"),
         {'label_type="multilabel"': (field("label"), [[0, 1], [1, 1]])},
+    ),
+    "labels parted by spaces": (
+        manifest("image,label\na.png,1\nb.png,2 0\n"),
+        {'label_type="multilabel"': (field("label"), [[0, 1, 0], [1, 0, 1]])},
     ),
     "codes": (manifest("image,label\na.png,042\nb.png,42\n"), {"classes=['042', '42']": (field("label"), [0, 1])}),
     "short captions": (
@@ -226,6 +229,43 @@ def test_a_wrong_root_is_found_at_setup_with_the_right_one(tmp_path):
     with pytest.raises(DataModulesError, match=f'root="{tmp_path / "train"}"'):
         ManifestDataModule("trainLabels.csv", on_error="skip").setup()
     assert trained(ManifestDataModule("trainLabels.csv", root=tmp_path / "train", **OPTIONS)) == ["1.png"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "meaning"),
+    [
+        ("split", ["1.0", "0.0"], {1: "train", 0: "test"}),
+        ("partition", ["0", "2"], {0: "train", 2: "test"}),
+        ("Usage", ["Training", "PrivateTest"], {"PrivateTest": "test"}),
+    ],
+)
+def test_what_a_splits_value_means_is_never_guessed(tmp_path, name, cells, meaning):
+    write(tmp_path, manifest("image,label,{}\na.png,x,{}\nb.png,x,{}\n".format(name, *cells))[2])
+    for options in ({}, {"columns": {"split": name}}):
+        with pytest.raises(DataModulesError, match="split_values=") as refusal:
+            ManifestDataModule("list.csv", **options).setup()
+        assert ": 'train'" not in str(refusal.value)
+    assert trained(ManifestDataModule("list.csv", split_values=meaning, **options, **OPTIONS)) == ["a.png"]
+
+
+def test_lists_of_paths_by_split(tmp_path):
+    write(tmp_path, manifest('{"train": ["a.png"], "test": ["b.png"]}', "lists.json")[2])
+    module = ManifestDataModule("lists.json", **OPTIONS)
+    assert (module.classes, trained(module), ids(module.test_dataloader())) == (None, ["a.png"], ["b.png"])
+
+
+def test_another_machines_test_images_are_not_taken_for_those_of_training(tmp_path):
+    write(tmp_path, manifest("image,label\n/gone/test/a.png,x\n")[2])
+    with pytest.raises(DataModulesError, match="root="):
+        ManifestDataModule(test="list.csv").setup()
+
+
+def test_a_star_does_not_merge_splits(tmp_path):
+    write(tmp_path, dict.fromkeys(["train/a/1.png", "test/a/1.png"], PNG))
+    with pytest.raises(DataModulesError, match="trained on"):
+        ImageFolderDataModule(".", pattern="*/{label}/*").setup()
+    for pattern, count in (("{split}/{class}/*", 1), ("{part}/{label}/*", 2)):
+        assert column(ImageFolderDataModule(".", pattern=pattern, **OPTIONS), "label") == [0] * count
 
 
 def test_flags_as_splits(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.sources.naming import conventional, is_image_name
+from datamodules.sources.naming import conventional, is_image_name, split_named
 from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_lines, read_text
 from datamodules.table.fields import IMAGE, LABEL, TEXT
 
@@ -96,7 +96,8 @@ def _records(document: Any, path: Path) -> list[Any]:
         if any(map(conventional, document)):
             return _from_columns(document, path)
         if all(isinstance(value, list) and all(map(_is_path, value)) for value in values) and any(values):
-            return [{IMAGE: each, LABEL: name} for name, paths in document.items() for each in paths]
+            field = "split" if any(split_named(key) in ("val", "test") for key in document) else LABEL
+            return [{IMAGE: each, field: name} for name, paths in document.items() for each in paths]
     if all(isinstance(value, dict) for value in values):
         listed = any(conventional(key) == IMAGE for key in values[0])
         return [{"key" if listed else IMAGE: key, **value} for key, value in document.items()]

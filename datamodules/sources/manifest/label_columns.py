@@ -44,6 +44,6 @@ def _numbers(column: Column, what: str) -> np.ndarray[tuple[int], np.dtype[np.fl
         values = np.asarray(column.array.cast(pa.float64()), np.float32) if isinstance(column, Values) else None
     except pa.ArrowException:
         values = None
-    if values is None or np.isnan(values).any():
+    if values is None or not np.isfinite(values).all():
         raise DataError(f"{what} must have a number in every row, to be part of the label.")
     return values

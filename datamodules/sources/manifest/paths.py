@@ -13,7 +13,14 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
 from datamodules.sources import listing
-from datamodules.sources.naming import FOLDER_COLUMNS, IMAGE_SUFFIXES, SUFFIX_PATTERN, is_image_name, normalize_name
+from datamodules.sources.naming import (
+    FOLDER_COLUMNS,
+    IMAGE_SUFFIXES,
+    SUFFIX_PATTERN,
+    is_image_name,
+    normalize_name,
+    split_hinted,
+)
 from datamodules.table import Files
 from datamodules.table.columns import Arrow
 
@@ -73,7 +80,11 @@ def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arr
         # Written on another machine: drop as little as will do of the start that all the paths share.
         shared = listing.shared_start(*pc.min_max(paths).as_py().values())
         for end in (at + 1 for at, character in enumerate(shared) if character == "/"):
-            if any(count(folder, pc.utf8_slice_codeunits(first, end)) for folder in folders):
+            # Splits often number their images alike, so a split's folder is only dropped for one of that name.
+            dropped = os.path.basename(shared[: end - 1])
+            fitting = [each for each in folders if not split_hinted(dropped) or each.name == dropped]
+            if any(count(folder, pc.utf8_slice_codeunits(first, end)) for folder in fitting):
+                folders = fitting
                 first, paths = (pc.utf8_slice_codeunits(each, end) for each in (first, paths))
                 break
     return max(folders, key=lambda folder: count(folder, first)) if folders[1:] else folders[0], paths
@@ -93,7 +104,7 @@ def check_some_exist(files: Files) -> None:
     """So that a wrong folder is found at once, and is not taken for so many bad samples."""
     rows = np.unique(np.linspace(0, len(files) - 1, 2 * _PATHS_TO_TRY).astype(int)).tolist()
     names = {row: name for row in rows if (name := files.paths[row].as_py())}
-    if not names or any(os.path.exists(files.path(row)) for row in names):
+    if not names or any(os.path.isfile(files.path(row)) for row in names):
         return
     row, name = next(iter(names.items()))
     endings = ("", *IMAGE_SUFFIXES)

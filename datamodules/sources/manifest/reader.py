@@ -119,6 +119,10 @@ class Manifest:
             raise DataError(f"{self._title} lists no images.")
         notes = {note for part in parts for note in part.schema.metadata or ()}
         table = arrow.concatenate(parts)
+        for field, name in self._columns.items():
+            is_empty = field in table.column_names and table[field].null_count == len(table)
+            if is_empty and "." in str(name) and self.split in ("train", "val"):
+                raise DataError(f"No record of {self._title} has a value at {name!r}. Check that path in columns=.")
         lines = table[_LINE] if _LINE in table.column_names else None
         columns: dict[str, Column] = {}
         for name in (name for name in table.column_names if name != _LINE):

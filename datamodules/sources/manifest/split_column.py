@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, OptionError, summarize
-from datamodules.sources.naming import is_split_flag, normalize_name, split_named, splits_meant
+from datamodules.sources.naming import is_split_column, normalize_name, split_named, splits_meant
 from datamodules.table import JsonValues, Table, Values
-from datamodules.table.columns import is_text, without_dictionary
+from datamodules.table.columns import Arrow, without_dictionary
 from datamodules.table.fields import ID, LABEL, TEXT
 
 _REMEDY = 'set columns={"split": None} to use all the rows for training'
-_CELLS_TO_LOOK_AT = 100
+_CELLS_TO_LOOK_AT, _MOST_SPLITS = 100, 6
 
 
 def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str, Table]:
@@ -30,7 +30,7 @@ def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str
     values = type(column)(written).take(np.arange(len(written)))
     if len(values) == 1 and not split_named(str(values[0])) and not split_values:
         return {"train": table}
-    splits = np.array(splits_meant(values, split_values, f"The column {name!r}", _REMEDY))
+    splits = np.array(splits_meant(values, split_values, "The split column", _REMEDY))
     codes = table.selected(np.asarray(pc.index_in(array, written)))
     return {split: table.select(np.flatnonzero((splits == split)[codes])) for split in dict.fromkeys(splits.tolist())}
 
@@ -40,15 +40,19 @@ def _check_no_other(table: Table) -> None:
     for name, column in table.columns.items():
         if name in (ID, LABEL, TEXT) or not isinstance(column, Values) or isinstance(column, JsonValues):
             continue
-        if is_split_flag(name) or _names_splits(without_dictionary(column.array[:_CELLS_TO_LOOK_AT])):
-            values = pc.unique(without_dictionary(column.array))
-            if len(values) > 1 and (is_split_flag(name) or _names_splits(values)):
-                more = "" if _names_splits(values) else " and split_values="
-                raise DataError(
-                    f"The column {name!r} has {summarize(values.to_pylist())}, so it seems to name the splits. "
-                    f'Use it with columns={{"split": "{name}"}}{more}, or {_REMEDY}.'
-                )
+        if pa.types.is_nested(column.array.type) or len(_distinct(column.array[:_CELLS_TO_LOOK_AT])) > _MOST_SPLITS:
+            continue
+        values = _distinct(column.array)
+        splits = [split_named(each) if isinstance(each, str) else None for each in values[:_MOST_SPLITS]]
+        if 1 < len(values) <= _MOST_SPLITS and (is_split_column(name) or all(splits) or "train" in splits):
+            more = "" if all(splits) else " and split_values="
+            raise DataError(
+                f"The column {name!r} has {summarize(values)}, so it seems to name the splits. "
+                f'Use it with columns={{"split": "{name}"}}{more}, or {_REMEDY}.'
+            )
 
 
-def _names_splits(values: pa.Array) -> bool:
-    return is_text(values) and all(split_named(each or "") for each in values.to_pylist())
+def _distinct(array: Arrow) -> list[Any]:
+    """One more than the splits that there can be is enough."""
+    values: list[Any] = pc.unique(without_dictionary(array))[: _MOST_SPLITS + 1].to_pylist()
+    return values
