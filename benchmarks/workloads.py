@@ -77,15 +77,18 @@ def coco(inputs: Inputs) -> Contenders:
     return folder(inputs.coco, TRAIN) | {"DALI": partial(peers.Dali, inputs.coco, 64), "FFCV": ffcv}
 
 
+def arrays(images: np.ndarray, transform: Any) -> Contenders:
+    data = images, np.arange(len(images)) % 10
+    return {
+        "ours": ours(dms.DatasetDataModule, data, train_transform=transform, batch_size=256)["ours"],
+        "stock": partial(peers.stock_arrays, images[:10_000], transform, 256),
+    }
+
+
 @workload
 def small_arrays(inputs: Inputs) -> Contenders:
     images = np.load(inputs.small_arrays / "images.npy")
-    data = images, np.arange(len(images)) % 10
-    return {
-        "ours": ours(dms.DatasetDataModule, data, train_transform=SMALL, batch_size=256)["ours"],
-        "stock": partial(peers.stock_arrays, images[:10_000], SMALL, 256),
-        "FFCV": partial(peers.ffcv, images, inputs.scratch / "small.beton", 256),
-    }
+    return arrays(images, SMALL) | {"FFCV": partial(peers.ffcv, images, inputs.scratch / "small.beton", 256)}
 
 
 @workload
@@ -95,12 +98,7 @@ def small_jpegs(inputs: Inputs) -> Contenders:
 
 @workload
 def small_policy(inputs: Inputs) -> Contenders:
-    images = np.load(inputs.small_arrays / "images.npy")
-    data = images, np.arange(len(images)) % 10
-    return {
-        "ours": ours(dms.DatasetDataModule, data, train_transform=SMALL_POLICY, batch_size=256)["ours"],
-        "stock": partial(peers.stock_arrays, images[:10_000], SMALL_POLICY, 256),
-    }
+    return arrays(np.load(inputs.small_arrays / "images.npy"), SMALL_POLICY)
 
 
 @workload

@@ -110,7 +110,7 @@ class BatchMaker:
 
     @cached_property
     def _runs_users_collate(self) -> bool:
-        return type(self.collate).__module__ != Collate.__module__ or not isinstance(self.collate, Collate)
+        return type(self.collate).__module__ != Collate.__module__
 
     @cached_property
     def _on_samples(self) -> Callable[[list[Any]], Any]:

@@ -71,8 +71,7 @@ def read_by_pattern(
     if taken := [name for name in others if name in (ID, *IMAGE_FIELDS)]:
         raise OptionError(f"The pattern cannot set the field {taken[0]!r}. Write * or another name there.")
     written = sorted({fields.get("split", "train") for fields in fields_of.values()})
-    meant = splits_meant(written, split_values, f"The pattern's {{split}} in {root}", "write * in its place")
-    split_of = dict(zip(written, meant, strict=True))
+    split_of = splits_meant(written, split_values, f"The pattern's {{split}} in {root}", "write * in its place")
     found: dict[str, _Classes] = {}
     for name, fields in fields_of.items():
         split = split_of[fields.get("split", "train")]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from datamodules.errors import DataError, summarize
-from datamodules.sources.naming import FIELD_FOLDERS, MASK_ENDING, normalize_name, split_hinted
+from datamodules.sources.naming import FIELD_FOLDERS, MASK_ENDING, look_like_splits, normalize_name, split_hinted
 from datamodules.table.fields import CONDITIONING, IMAGE, MASK
 
 _MASK_FILE = re.compile(rf"{MASK_ENDING}\.\w+$", re.IGNORECASE | re.MULTILINE)
@@ -41,8 +41,7 @@ def check_class_folders(
 
 
 def _check_names(folder: Path, names: list[str]) -> None:
-    splits = {split_hinted(name) for name in names}
-    if "train" in splits and len(splits - {None}) > 1:
+    if look_like_splits(names):
         train = next(name for name in names if split_hinted(name) == "train")
         hinted = [name for name in names if split_hinted(name)]
         raise DataError(

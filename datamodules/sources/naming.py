@@ -171,6 +171,12 @@ def split_hinted(name: str) -> str | None:
     return _SPLIT_OF.get(re.sub(r"_?(set|data|images)?_?\d*$", "", normalize_name(name)))
 
 
+def look_like_splits(names: Iterable[str]) -> bool:
+    """Whether training and another split are among these names."""
+    splits = set(map(split_hinted, names))
+    return "train" in splits and len(splits - {None}) > 1
+
+
 def is_split_column(name: str) -> bool:
     return _SPLIT_COLUMN.fullmatch(normalize_name(name)) is not None
 
@@ -180,18 +186,19 @@ def _as_key(value: Any) -> str:
     return normalize_name(str(value)).removesuffix(".0")
 
 
-def splits_meant(values: Iterable[Any], split_values: Mapping[Any, str] | None, where: str, remedy: str) -> list[str]:
+def splits_meant(
+    values: Iterable[Any], split_values: Mapping[Any, str] | None, where: str, remedy: str
+) -> dict[Any, str]:
     """The split of each value, by the user's `split_values` or else by its name. `remedy` is how to do without."""
     given = {_as_key(value): split_named(str(split)) for value, split in (split_values or {}).items()}
     if None in given.values():
         raise OptionError(f"split_values must give {summarize(_SPLITS)}, but is {dict(split_values or {})}.")
-    values = list(values)
-    splits = [given.get(_as_key(each)) or split_named(str(each)) or "" for each in values]
-    if not all(splits):
+    splits = {each: given.get(_as_key(each)) or split_named(str(each)) or "" for each in values}
+    if unknown := [value for value, split in splits.items() if not split]:
         # No order of values is safe to suggest: 0 is training in one set, and 1 in another.
-        example = dict.fromkeys([value for value, split in zip(values, splits, strict=True) if not split][:6], "…")
+        example = dict.fromkeys(unknown[:6], "…")
         raise DataError(
-            f"{where} has {summarize(values)}, which are not all names of splits. "
+            f"{where} has {summarize(splits)}, which are not all names of splits. "
             f'Give "train", "val" or "test" for each in split_values={example}, or {remedy}.'
         )
     return splits

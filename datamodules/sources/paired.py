@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _TEXT_SUFFIXES = (".txt", ".caption", ".json")
 _PARTNER_ENDING = re.compile(f"{MASK_ENDING}$", re.IGNORECASE)
-_YOLO_LINES = re.compile(r"(\s*\d+( +[01]?\.?\d+(e-\d+)?){4,} *(\r?\n|$))+")
+_YOLO_LINES = re.compile(r"(\s*\d+( +([01]?\.)?\d+(e-\d+)?){4,} *(\r?\n|$))+")
 
 _Files = dict[str, dict[str, str]]  # for each field, a path from the root by the key that joins it to its partners
 
@@ -79,8 +79,9 @@ def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection
         accepts = listing.is_picture if field in IMAGE_FIELDS else _any_file
         found = patterns.matches(root, wanted[field], accepts, ignore)
         written = sorted({each["split"] for each in found.values() if "split" in each})
-        meant = splits_meant(written, None, f"The pattern's {{split}} in {root}", "leave the others out with ignore=")
-        split_of = dict(zip(written, meant, strict=True))
+        split_of = splits_meant(
+            written, None, f"The pattern's {{split}} in {root}", "leave the others out with ignore="
+        )
         of_image = {id: split for split, files in by_split.items() for id in files.get(IMAGE, ())}
         for name, fields in found.items():
             split = split_of[fields["split"]] if written else of_image.get(fields["id"], "train")

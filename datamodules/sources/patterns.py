@@ -7,7 +7,7 @@ from pathlib import Path
 
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.sources import listing
-from datamodules.sources.naming import split_hinted
+from datamodules.sources.naming import look_like_splits
 from datamodules.system.files import nfc
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,7 @@ def matches(
 
 def _check_splits_are_not_merged(found: dict[str, dict[str, str]], pattern: str) -> None:
     tops = {name.partition("/")[0] for name in found} if pattern.startswith("*") and "{split}" not in pattern else set()
-    splits = {split_hinted(name) for name in tops}
-    if "train" in splits and len(splits - {None}) > 1:
+    if look_like_splits(tops):
         raise DataError(
             f"The star that starts the pattern {pattern!r} takes in {summarize(sorted(tops))}, which would all be "
             "trained on. Start it with {split}/ to keep them apart, or with another field, such as {part}/, to merge."

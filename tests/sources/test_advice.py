@@ -188,6 +188,12 @@ def test_following_the_advice_gives_the_right_data(tmp_path, data, readings):
         assert look(kind(location, **OPTIONS, **eval(f"dict({argument})"))) == expected
 
 
+def test_a_caption_that_starts_with_many_numbers_is_no_box(tmp_path):
+    caption = "5" + " 10" * 200 + " is the scoreboard"
+    write(tmp_path, {"1.png": PNG, "1.txt": caption})
+    assert column(PairedImageDataModule(".", **OPTIONS), "text") == [caption]
+
+
 def test_exif_can_be_ignored(tmp_path):
     write(tmp_path, {"images/0.jpg": turned(TOP * 255), "masks/0.png": picture(TOP)})
     assert is_aligned(PairedImageDataModule(".", exif_orientation=False, **OPTIONS))

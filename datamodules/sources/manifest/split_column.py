@@ -30,7 +30,8 @@ def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str
     values = type(column)(written).take(np.arange(len(written)))
     if len(values) == 1 and not split_named(str(values[0])) and not split_values:
         return {"train": table}
-    splits = np.array(splits_meant(values, split_values, "The split column", _REMEDY))
+    split_of = splits_meant(values, split_values, "The split column", _REMEDY)
+    splits = np.array([split_of[value] for value in values])
     codes = table.selected(np.asarray(pc.index_in(array, written)))
     return {split: table.select(np.flatnonzero((splits == split)[codes])) for split in dict.fromkeys(splits.tolist())}
 
