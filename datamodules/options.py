@@ -145,6 +145,12 @@ class Options:
     normalize_on_device: bool = _option(
         False, "Ship bytes to the accelerator, and convert and normalise them there.", _FLAG
     )
+    loader: Callable[[Any], Any] | None = _option(
+        None,
+        "Reads an image in place of our decoding. It gets a path, or a binary file where the image has none.",
+        _function,
+        rereads=True,
+    )
     pixel_range: Sequence[float] | None = _option(
         None,
         "Black and white in grey images of more than 8 bits, such as `(0, 4095)`. None is what the file declares.",

@@ -8,6 +8,8 @@ path: ???
 name: null
 streaming: false
 columns: null
+filters: null
+split_values: null
 splits: null
 load_options: null
 shuffle_buffer: 1000

@@ -4,10 +4,14 @@ defaults:
   - _self_
 
 _target_: datamodules.ImageFolderDataModule
-root: ???
+root: null
+train: null
+val: null
+test: null
+predict: null
+columns: null
 pattern: null
 split_values: null
-loader: null
 extensions: null
 is_valid_file: null
 ignore: []

@@ -10,6 +10,8 @@ test: null
 predict: null
 root: null
 columns: null
+pattern: null
+filters: null
 split_values: null
 encoding: utf-8-sig
 storage_options: null

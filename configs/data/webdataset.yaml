@@ -9,4 +9,7 @@ val: null
 test: null
 predict: null
 columns: null
+pattern: null
+filters: null
+split_values: null
 storage_options: null

@@ -10,7 +10,7 @@ from datamodules.kernel.picture import Pixels
 
 PixelRange = tuple[float, float]  # black and white
 
-BY_LOADER = "read such files with ImageFolderDataModule's loader=, or in a dataset of your own"
+BY_LOADER = "read such files with a function of yours, given as loader="
 
 
 def to_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Pixels:

@@ -25,6 +25,7 @@ _PRINTED_LIST = re.compile(r"\[(.*)\]|\((['\"\d].*,.*)\)", re.DOTALL)
 _SEVERAL = re.compile("[,;|{ ]")
 _RANGE = re.compile(r"\(\d+, ?([2-9]|\d\d+)\)")
 _MEMBER = re.compile(r"""'([^']*)'|"([^"]*)"|([-+.\de]+)(?=[\s,]|$)|([^\s,][^,]*)""")
+_NAMES_TO_COMPARE = 500
 _FLAGS = {"0": "0", "0.": "0", "0.0": "0", "False": "0", "1": "1", "1.": "1", "1.0": "1", "True": "1"}
 
 Label = str | tuple[str, ...] | None
@@ -113,6 +114,17 @@ def check_single_names(names: set[str]) -> None:
             raise DataError(
                 f'The label {name!r} could be one class or several. Set label_type="multilabel" or "class".'
             )
+    _check_no_tags(sorted(name for name in names if " " in name)[:_NAMES_TO_COMPARE])
+
+
+def _check_no_tags(names: list[str]) -> None:
+    """Among tags that are parted by spaces, most cells are another cell and a word more."""
+    words = [set(name.split()) for name in names]
+    longer = [name for name, own in zip(names, words, strict=True) if any(other < own for other in words)]
+    if len(longer) > max(2, len(names) / 2):
+        raise DataError(
+            f'The label {longer[0]!r} could be one class or several. Set label_type="multilabel" or "class".'
+        )
 
 
 def check_not_coordinates(labels: Sequence[Label]) -> None:
@@ -141,6 +153,8 @@ def number(name: str) -> float:
         raise DataError(
             f"The comma in the label {name} could mark decimals or thousands. Write it with a point or none."
         )
+    if "_" in name:  # which Python takes for a mark of thousands
+        raise ValueError(name)
     return float(_FLAGS.get(name) or name.replace(",", "."))
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from datamodules.errors import OptionError, suggest, summarize
-from datamodules.modules.base import DataModule
 from datamodules.modules.reading import named_splits
+from datamodules.modules.tabular import Tabular
 from datamodules.sources.huggingface.datasets import folder_of, load, read_dataset, reject_unread_pictures
 from datamodules.sources.huggingface.streams import read_stream
 from datamodules.sources.naming import ColumnMap, split_named
@@ -17,7 +17,7 @@ from datamodules.table.split import Role
 
 
 @dataclass(eq=False, repr=False)
-class HuggingFaceDataModule(DataModule):
+class HuggingFaceDataModule(Tabular):
     """A dataset of the `datasets` library. Its images are decoded by us, not by the library.
 
     Args:
@@ -25,6 +25,8 @@ class HuggingFaceDataModule(DataModule):
         name: The dataset's configuration.
         streaming: Whether to read it as a stream, without downloading it first.
         columns: The column of each field whose name does not tell, or None to leave a field unset.
+        filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        split_values: The split that each value of the split column means, if its name does not tell.
         splits: The dataset's name for each of our splits, where those do not tell. val and test may be dicts of names.
         load_options: Further arguments for `load_dataset`.
         shuffle_buffer: How many samples of a stream are mixed at a time.
@@ -54,13 +56,15 @@ class HuggingFaceDataModule(DataModule):
         if folder and any(each.info.builder_name == "imagefolder" for each in datasets.values()):
             reject_unread_pictures(folder, self.skipped)
         names = self._given_names(list(datasets)) if self.splits else _told_by_names(list(datasets))
-        return {split: self._read(datasets[name], Role.of(split).value, folder) for split, name in names.items()}
+        found = {split: self._read(datasets[name], Role.of(split).value, folder) for split, name in names.items()}
+        tables = {split: each for split, each in found.items() if isinstance(each, Table)}
+        return {split: each for split, each in found.items() if split not in tables} | self.with_own_splits(tables)
 
     def _read(self, dataset: Any, role: str, folder: Path | None) -> Table | Stream:
         if hasattr(dataset, "__len__"):
-            return read_dataset(dataset, role, self.columns, folder, self.skipped)
+            return read_dataset(dataset, role, self.selection(), folder, self.skipped)
         buffer = self.shuffle_buffer if self.shuffle and role == Role.TRAIN else 0
-        return read_stream(dataset, role, self.columns, self.given_classes, self.label_type, buffer)
+        return read_stream(dataset, role, self.selection(), self.given_classes, self.label_type, buffer)
 
     def _given_names(self, present: list[str]) -> dict[str, str]:
         names = named_splits(self.splits or {}, self.is_named_sets)

@@ -1,7 +1,8 @@
 """Images in a folder for each class."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,21 @@ from typing import Any
 from datamodules.errors import OptionError
 from datamodules.modules.base import DataModule
 from datamodules.modules.reading import CLASSES
-from datamodules.sources import listing
-from datamodules.sources.folder import read_by_pattern, read_folder
-from datamodules.system.files import PathLike
-from datamodules.table import Files, Items, Table
-from datamodules.table.fields import IMAGE, ITEM, LABEL
+from datamodules.sources import archives, listing
+from datamodules.sources.folder import Accepts, read_by_pattern, read_folder, read_folders
+from datamodules.sources.manifest.in_memory import is_in_memory
+from datamodules.sources.manifest.reader import Manifest
+from datamodules.sources.selection import Selection
+from datamodules.sources.split_column import with_own_splits
+from datamodules.system.files import PathLike, absolute
+from datamodules.table import Table
+from datamodules.table.fields import IMAGE, LABEL
 from datamodules.table.split import Role, Split
 
 
 @dataclass(init=False, eq=False, repr=False)
 class _Rooted:
-    root: PathLike  # in a base of its own so that it comes before `classes`, which every module has
+    root: PathLike | None = None  # in a base of its own so that it comes before `classes`, which every module has
 
 
 @dataclass(eq=False, repr=False)
@@ -27,14 +32,18 @@ class ImageFolderDataModule(DataModule, _Rooted):
     """Reads `root/<class>/…`, `root/{train,val,test}/<class>/…`, or a flat folder without labels.
 
     Args:
-        root: The folder.
+        root: The folder, or a zip or tar archive.
         classes: The class folders to use, in the order of their indices. None takes all, sorted.
+        train: In place of `root`: a folder or archive of classes, or a manifest.
+        val: The same for validation, or a dict of them by name.
+        test: The same for testing, or a dict of them by name.
+        predict: The same for prediction.
+        columns: For the splits that are manifests, as in ManifestDataModule.
         pattern: Where the fields are in a path below `root`, as in "{split}/{label}.*.jpg".
         split_values: The split that each value of the pattern's `{split}` means, if its name does not tell.
-        loader: Reads a file, given its path, in place of our decoding.
         extensions: The suffixes of the files to use.
         is_valid_file: Says whether to use a file, given its path.
-        ignore: The names of folders, beside the splits or the classes, to leave out.
+        ignore: The names of folders or label files, beside the splits or the classes, to leave out.
 
     Example:
         >>> data = ImageFolderDataModule("photos", batch_size=64, image_size=224)
@@ -43,57 +52,84 @@ class ImageFolderDataModule(DataModule, _Rooted):
 
     classes: Sequence[str] | None = CLASSES
     _: KW_ONLY
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    predict: Any = None
+    columns: Mapping[str, Any] | None = None
     pattern: str | None = None
     split_values: Mapping[Any, str] | None = None
-    loader: Callable[[str], Any] | None = None
     extensions: str | Sequence[str] | None = None
     is_valid_file: Callable[[str], bool] | None = None
     ignore: Sequence[str] = ()
 
     def read(self) -> dict[str, Table]:
-        if self.extensions is not None and self.is_valid_file is not None:
-            raise OptionError("extensions and is_valid_file exclude each other; give one of them.")
-        accepts = listing.is_picture
-        if self.extensions is not None:
-            given = [self.extensions] if isinstance(self.extensions, str) else self.extensions
-            accepts = partial(_has_suffix, tuple(f".{each.lower().lstrip('.')}" for each in given))
-        elif is_valid_file := self.is_valid_file:
-            accepts = partial(_is_valid, is_valid_file)
-        root = listing.existing_folder(self.root)
-        ignore = listing.folders_to_ignore(root, self.ignore)
+        given = self.given_splits()
+        if (self.root is None) == (not given):
+            raise OptionError("Give a root, or else train, val, test or predict; not both.")
         if self.split_values and "{split}" not in str(self.pattern):
             raise OptionError("split_values needs a pattern with {split} in it.")
-        if self.pattern is None:
-            tables = read_folder(root, accepts, self.given_classes, ignore)
-        elif isinstance(self.pattern, str):
-            tables = read_by_pattern(root, self.pattern, accepts, self.given_classes, ignore, self.split_values)
-        else:
-            raise OptionError(f"pattern must be text, not {self.pattern!r}. In YAML, put it in quotes.")
-        return {split: self._with_loader(table) for split, table in tables.items()}
+        if given and "{split}" in str(self.pattern):
+            raise OptionError("A pattern with {split} in it needs root= in place of train=, val= and test=.")
+        places = (
+            {"": self.root}
+            if self.root is not None
+            else {split: each for split, each in given.items() if _is_folder(each)}
+        )
+        roots = {
+            split: listing.unwrapped(listing.existing_folder(each), [self.pattern], holds_splits=not split)
+            for split, each in places.items()
+        }
+        manifests = {split: each for split, each in given.items() if split not in roots}
+        if self.columns and not manifests:
+            raise OptionError("columns has no effect on folders. Leave it out, or give a manifest for a split.")
+        if self.pattern is not None and not roots:
+            raise OptionError("pattern is for the splits that are folders. For manifests, use ManifestDataModule.")
+        tables = self._read_folders(roots) if roots else {}
+        tables |= {split: self._manifest(split, each).read(self.skipped) for split, each in manifests.items()}
+        return (
+            with_own_splits(tables, self.columns or {}, None, given.keys() - {"train"})
+            if "train" in manifests
+            else tables
+        )
+
+    def is_named_sets(self, given: Any) -> bool:
+        return isinstance(given, Mapping) and not is_in_memory(given, (self.columns or {}).get(IMAGE))
+
+    def _read_folders(self, roots: Mapping[str, Path]) -> dict[str, Table]:
+        """A root under no split's name holds its own splits."""
+        accepts, ignore = self._accepts(), listing.folders_to_ignore(roots.values(), self.ignore)
+        ignore += [absolute(self.split_file).name] if self.split_file else []
+        if self.pattern is not None:
+            return read_by_pattern(
+                roots, self.pattern, accepts, self.given_classes, ignore, self.split_values, self.skipped
+            )
+        if "" in roots:
+            return read_folder(roots[""], accepts, self.given_classes, ignore)
+        return read_folders(roots, accepts, self.given_classes, ignore)
+
+    def _manifest(self, split: str, given: Any) -> Manifest:
+        selection = Selection(self.columns or {}, stored=self.stored_fields)
+        return Manifest.of(
+            given, Role.of(split).value, selection=selection, label_type=self.label_type, has_labels=True
+        )
+
+    def _accepts(self) -> Accepts:
+        if self.extensions is not None and self.is_valid_file is not None:
+            raise OptionError("extensions and is_valid_file exclude each other; give one of them.")
+        if self.extensions is not None:
+            given = [self.extensions] if isinstance(self.extensions, str) else self.extensions
+            return partial(_has_suffix, tuple(f".{each.lower().lstrip('.')}" for each in given))
+        return partial(_is_valid, self.is_valid_file) if self.is_valid_file else listing.is_picture
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:
         # A split that lacks labels where training has them is a mistake, which asking for them will show.
         has_labels = any(LABEL in table.columns for table in (split.table, self.tables.get(Role.TRAIN, split.table)))
         return (IMAGE, LABEL) if has_labels and split.role is not Role.PREDICT else None
 
-    def _with_loader(self, table: Table) -> Table:
-        files = table.columns[IMAGE]
-        if self.loader is None or not isinstance(files, Files):
-            return table
-        items = Items(_Loaded(files, self.loader), "loader", files.name, function=self.loader)
-        return replace(table.with_column(IMAGE, None).with_column(ITEM, items), originals=files)
 
-
-@dataclass(frozen=True)
-class _Loaded:
-    files: Files
-    loader: Callable[[str], Any]
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return {IMAGE: self.loader(self.files.path(row))}
+def _is_folder(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike | int) and archives.is_folder(absolute(str(given)))
 
 
 def _has_suffix(suffixes: tuple[str, ...], root: Path, name: str) -> bool:

@@ -21,7 +21,7 @@ from datamodules.table.split import Role, Split
 
 _PASSED_ON = tuple(
     "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
-    "val_split test_split split_seed stratify group_by folds fold subset".split()
+    "loader val_split test_split split_seed stratify group_by folds fold subset".split()
 )
 _FOR_THE_MIXTURE = ("sampler", "sample_weights", "weights", "processor", "buckets")
 _SAMPLE_STEPS = ("target_transform", "sample_transform", "train_sample_transform", "eval_sample_transform")

@@ -16,7 +16,7 @@ class PairedImageDataModule(DataModule):
     """Matches `images/`, `conditioning_images/`, `masks/` and `prompts/` by stem, or captions beside their images.
 
     Args:
-        root: The folder that holds those, or holds splits that do.
+        root: The folder or archive that holds those, or holds splits that do.
         folders: The folder of each field whose name does not tell, or None to leave a folder out. Or for each
             field a pattern, such as "fine/{split}/*/{id}_ids.png".
         encoding: Of the caption files.
@@ -33,5 +33,7 @@ class PairedImageDataModule(DataModule):
     ignore: Sequence[str] = ()
 
     def read(self) -> dict[str, Table]:
-        root = listing.existing_folder(self.root)
-        return read_pairs(root, self.folders, self.encoding, self.skipped, listing.folders_to_ignore(root, self.ignore))
+        root = listing.unwrapped(listing.existing_folder(self.root), (self.folders or {}).values())
+        return read_pairs(
+            root, self.folders, self.encoding, self.skipped, listing.folders_to_ignore([root], self.ignore)
+        )

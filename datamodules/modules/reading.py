@@ -8,9 +8,11 @@ from datamodules.collate import Collate
 from datamodules.errors import OptionError
 from datamodules.loading.items import gives_pil_images
 from datamodules.modules.configured import Configured
+from datamodules.modules.own_loader import with_loader
 from datamodules.options import OPTIONS
 from datamodules.splits.catalogue import Catalogue
 from datamodules.table import Stream, Table
+from datamodules.table.fields import IMAGE_FIELDS, Kind
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import Role, Split
 from datamodules.training.context import TrainerContext
@@ -54,7 +56,7 @@ class Reading(Configured):
         """The transforms to use where the user gives none."""
         if table.items is not None and not gives_pil_images(table.items):
             return None
-        return DefaultRecipe.for_kinds({field.kind for field in table.fields.values()})
+        return DefaultRecipe.for_kinds({*table.kinds.values(), *(field.kind for field in table.fields.values())})
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | str | None:
         """The fields of a batch under `as_tuple="auto"`: a tuple's, a bare value's, or None for a dict."""
@@ -70,7 +72,8 @@ class Reading(Configured):
 
     def make_catalogue(self) -> Catalogue:
         """Read the data, encode its labels and split it."""
-        return Catalogue.of(self.read(), self, self.given_classes, self.skipped)
+        found = {split: with_loader(data, self) for split, data in self.read().items()}
+        return Catalogue.of(found, self, self.given_classes, self.skipped)
 
     def part_modules(self) -> Mapping[str, "Reading"]:
         """For each part of a table that `concatenate` made, by its prefix, the module whose transforms it gets."""
@@ -89,6 +92,11 @@ class Reading(Configured):
         """The user's `classes`, which `read` may look at."""
         names: Sequence[str] | None = vars(self)["classes"]
         return names
+
+    @property
+    def stored_fields(self) -> tuple[str, ...]:
+        """Those whose values are files, or their bytes: the images, and what `kinds` says is like one."""
+        return (*IMAGE_FIELDS, *(name for name, kind in (self.kinds or {}).items() if Kind(kind).is_pixels))
 
     @property
     def is_set_up(self) -> bool:
@@ -153,7 +161,8 @@ class Reading(Configured):
 
     def _option_changed(self, name: str) -> None:
         self.skipped.allowed = self.on_error == "skip"
-        if name not in OPTIONS or OPTIONS[name].metadata["rereads"] or name in self.read_with:
+        for_loader = self.loader is not None and name in ("mask_values", "ignore_index", "exif_orientation")
+        if name not in OPTIONS or OPTIONS[name].metadata["rereads"] or name in self.read_with or for_loader:
             self._catalogue = None
         if self._catalogue is None or name == "seed":
             self._context.forget_agreement()

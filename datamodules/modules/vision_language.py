@@ -11,7 +11,6 @@ from datamodules.errors import OptionError
 from datamodules.modules.manifest import ManifestDataModule
 from datamodules.sources.manifest.reader import Manifest
 from datamodules.system.optional import require
-from datamodules.system.storage import Locations
 from datamodules.table import Table
 from datamodules.table.fields import IMAGE, TEXT
 
@@ -21,13 +20,15 @@ class VisionLanguageDataModule(ManifestDataModule):
     """A row for each image and prompt of a manifest. The processor runs in the workers, on a whole batch at once.
 
     Args:
-        train: The manifest for training: a file, a list, a glob or a brace pattern.
+        train: The manifest for training: a file, list, glob or brace pattern, or a DataFrame, dict or list of dicts.
         val: The same for validation, or a dict of them by name.
         test: The same for testing, or a dict of them by name.
         predict: The same for prediction.
-        root: The folder that paths start from. None is the manifest's own.
+        root: The folder or archive that paths start from. None is the manifest's own.
         columns: The column of each field whose name does not tell, or None to leave a field unset.
+        filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
         split_values: The split that each value of the split column means, if its name does not tell.
+        pattern: Where fields are in each image's path, as in "{label}/*".
         encoding: Of a manifest that is text.
         storage_options: For fsspec, where Parquet is behind a URL.
         processor: A `transformers` processor, or its name.
@@ -54,10 +55,12 @@ class VisionLanguageDataModule(ManifestDataModule):
     def default_recipe(self, table: Table) -> None:
         """The processor has its own."""
 
-    def manifest(self, split: str, given: Locations) -> Manifest:
+    def manifest(self, split: str, given: Any) -> Manifest:
         manifest = super().manifest(split, given)
         if isinstance(self.prompts, str):
-            return replace(manifest, columns={**(self.columns or {}), TEXT: self.prompts})
+            return replace(
+                manifest, selection=replace(manifest.selection, columns={**(self.columns or {}), TEXT: self.prompts})
+            )
         return replace(manifest, prompts=self.prompts)
 
     def default_collate(self) -> Collate:

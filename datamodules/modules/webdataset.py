@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from datamodules.modules.base import DataModule
+from datamodules.modules.tabular import Tabular
 from datamodules.sources.naming import ColumnMap
-from datamodules.sources.tar.shards import SUFFIXES, index_shards, read_shards
+from datamodules.sources.tar.shards import SUFFIXES, index_shards, is_packed, read_shards
 from datamodules.system.storage import Found, Locations, find_files
 from datamodules.table import Table
 from datamodules.table.split import Role
 
 
 @dataclass(eq=False, repr=False)
-class WebDatasetDataModule(DataModule):
+class WebDatasetDataModule(Tabular):
     """Tar shards, local or remote. Each is indexed once, so the data has a length, shuffles freely and resumes.
 
     Args:
@@ -22,6 +22,9 @@ class WebDatasetDataModule(DataModule):
         test: The same for testing, or a dict of them by name.
         predict: The same for prediction.
         columns: The suffix of each field's members, or "json.<key>", where the suffix does not tell.
+        filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        split_values: The split that each value of the split column means, if its name does not tell.
+        pattern: Where fields are in the name of each image, as in "{label}/*".
         storage_options: For fsspec.
 
     Example:
@@ -34,18 +37,23 @@ class WebDatasetDataModule(DataModule):
     predict: Locations | None = None
     columns: ColumnMap | None = None
     _: KW_ONLY
+    pattern: str | None = None
     storage_options: Mapping[str, Any] | None = None
 
     def prepare_data(self) -> None:
         if not self.is_set_up:
             for shards in self._shards().values():
-                index_shards(shards.files, self.columns)
+                index_shards(shards.files, self.selection())
 
     def read(self) -> dict[str, Table]:
-        return {
-            split: read_shards(files, folder, Role.of(split).value, self.columns, self.skipped)
-            for split, (files, folder) in self._shards().items()
+        shards = self._shards()
+        tables = {
+            split: read_shards(files, folder, Role.of(split).value, self.selection(), self.skipped)
+            for split, (files, folder) in shards.items()
         }
+        # `pack` has split its shards already, whatever their records say.
+        is_split = "train" in shards and "split" not in tables["train"].columns and is_packed(shards["train"].files[0])
+        return tables if is_split else self.with_own_splits(tables)
 
     def _shards(self) -> dict[str, Found]:
         return {split: find_files(each, SUFFIXES, self.storage_options) for split, each in self.given_splits().items()}

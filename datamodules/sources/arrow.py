@@ -1,11 +1,13 @@
 """From Python values to Arrow, and from an Arrow table to a sample table."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
 from datamodules.sources.naming import is_image_name
@@ -17,6 +19,7 @@ from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.skipped import Skipped
 
 _JSON = pa.json_()
+_TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 def to_arrow(values: list[Any]) -> pa.Array:
@@ -28,6 +31,12 @@ def to_arrow(values: list[Any]) -> pa.Array:
     except (pa.ArrowException, OverflowError, UnicodeError):
         pass
     return _as_json(values)
+
+
+def to_values(array: Arrow) -> list[Any]:
+    """What `to_arrow` was given."""
+    values: list[Any] = array.to_pylist()
+    return [each and json.loads(each) for each in values] if array.type == _JSON else values
 
 
 def dug(records: list[Any], path: str, head: str) -> list[Any]:
@@ -42,6 +51,24 @@ def dug(records: list[Any], path: str, head: str) -> list[Any]:
         return dig(value.get(keys[0]), keys[1:]) if isinstance(value, dict) else None
 
     return [dig(each, path.removeprefix(f"{head}.").split(".")) for each in records]
+
+
+def with_derived(arrays: Mapping[str, Arrow], names: Iterable[object]) -> dict[str, Arrow]:
+    """With a column for each name that is a path into records, as "data.image", or a template, as "{id}_left.png"."""
+    made = dict(arrays)
+    for name in (name for name in names if isinstance(name, str) and name not in arrays):
+        pieces = _TEMPLATE_FIELD.split(name)
+        if len(pieces) > 1 and all(each in arrays for each in pieces[1::2]):
+            pieces[1::2] = (without_dictionary(arrays[each]).cast(pa.string()) for each in pieces[1::2])
+            made[name] = pc.binary_join_element_wise(*pieces, "")
+        elif (head := name.partition(".")[0]) in arrays:
+            made[name] = to_arrow(dug(to_values(arrays[head]), name, head))
+    return made
+
+
+def columns_in(name: str) -> list[str]:
+    """Those that a template joins, or else the name itself."""
+    return _TEMPLATE_FIELD.findall(name) or [name]
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
@@ -65,8 +92,8 @@ def holds_images(array: Arrow) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or (first is not None and is_image_name(first.strip()))
 
 
-def column_of(field: str, array: Arrow, where: str, root: str) -> Column:
-    if field in IMAGE_FIELDS:
+def column_of(field: str, array: Arrow, where: str, root: str, stored: Collection[str] = IMAGE_FIELDS) -> Column:
+    if field in stored:
         array = without_dictionary(array)
         if is_text(array):
             return Files(root, array)
@@ -110,8 +137,9 @@ def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[
 
 def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
     """Without the rows that lack a text or the path of an image. Data to predict on may lack a whole field."""
-    for field in (*IMAGE_FIELDS, TEXT):
-        column = table.columns.get(field)
+    for field, column in table.columns.items():
+        if field != TEXT and not isinstance(column, Files):
+            continue
         array = column.paths if isinstance(column, Files) else getattr(column, "array", None)
         if array is None or not array.null_count:
             continue
@@ -119,8 +147,9 @@ def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
         if missing.all() and field != IMAGE and split in ("test", "predict"):
             table = table.with_column(field, None)
             continue
+        hint = "" if field == IMAGE else f' (columns={{"{field}": None}} does without it)'
         for index in np.flatnonzero(missing).tolist():
-            skipped.reject(table.id(index), f"{table.where(index)}: the {field} is missing")
+            skipped.reject(table.id(index), f"{table.where(index)}: the {field} is missing{hint}")
         table = table.select(np.flatnonzero(~missing))
     return table
 

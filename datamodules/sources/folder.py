@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamodules.errors import DataError, OptionError, summarize
+from datamodules.errors import DataError, summarize
 from datamodules.labels import check_all_trained, sorted_names
-from datamodules.sources import listing, patterns
+from datamodules.sources import archives, listing, patterns
 from datamodules.sources.folder_evidence import check_class_folders
-from datamodules.sources.naming import is_image_name, names_of, splits_meant
+from datamodules.sources.naming import is_image_name, splits_meant
 from datamodules.system.files import nfc
 from datamodules.table import Numbers, Table, Values
-from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL
+from datamodules.table.fields import ID, IMAGE, LABEL
+from datamodules.table.skipped import Skipped
 
 log = logging.getLogger(__name__)
 
@@ -29,60 +30,87 @@ def read_folder(
     folders = listing.split_folders(root, _holds_classes, ignore) or {"train": root}
     if folders != {"train": root}:
         listing.check_the_rest(root, folders.values(), ignore)
-    found = {split: _list_classes(root, folder, accepts, ignore) for split, folder in folders.items()}
-    if not any(files for each in found.values() for files in each.values()):
-        raise DataError(f"Found no images in {root}. For other kinds of file, set extensions= and loader=.")
+    return _read_classes({split: (root, folder) for split, folder in folders.items()}, accepts, classes, ignore)
+
+
+def read_folders(
+    roots: Mapping[str, Path], accepts: Accepts, classes: Sequence[str] | None, ignore: Collection[str]
+) -> dict[str, Table]:
+    """From a root for each split."""
+    return _read_classes({split: (root, root) for split, root in roots.items()}, accepts, classes, ignore)
+
+
+def _read_classes(
+    places: Mapping[str, tuple[Path, Path]], accepts: Accepts, classes: Sequence[str] | None, ignore: Collection[str]
+) -> dict[str, Table]:
+    """Each split has the root that its ids start from, and the folder of its classes."""
+    roots, folders = ({split: place[at] for split, place in places.items()} for at in range(2))
+    found = {split: _list_classes(*place, accepts, ignore) for split, place in places.items()}
+    for split, each in found.items():
+        is_needed = roots[split] == folders[split] or not any(any(other.values()) for other in found.values())
+        if is_needed and not any(each.values()):
+            raise DataError(f"Found no images in {roots[split]}. For other kinds of file, set extensions= and loader=.")
     found = {split: each for split, each in found.items() if any(each.values()) or split == "train"}
     for split, each in found.items():
         if split != "predict":
-            check_class_folders(root, folders[split], each, classes is not None, ignore)
+            check_class_folders(*places[split], each, classes is not None, ignore)
     _check_val_has_labels(found, folders, ignore)
     # Competitions ship their test set without labels, at times in one folder such as "unknown".
     unlabelled = len(test := found.get("test", {})) == 1 and not test.keys() & found.get("train", test).keys()
     if unlabelled and "predict" not in found:
-        found["predict"] = found.pop("test")
+        found["predict"], roots["predict"], folders["predict"] = found.pop("test"), roots["test"], folders["test"]
     if "predict" in found:
         found["predict"] = {"": [name for files in found["predict"].values() for name in files]}
-
     names = _class_names(found, classes)
-    if classes is None and names and len(names) == 1 and _holds_classes(inner := folders.get("train", root) / names[0]):
+    if (
+        classes is None
+        and names
+        and len(names) == 1
+        and _holds_classes(inner := next(iter(folders.values())) / names[0])
+    ):
         raise DataError(
             f"The only class would be {names[0]!r}, which holds folders of its own. Did you mean the root {inner}? "
             f"If it is one class, say so with classes=[{names[0]!r}]."
         )
-    if "" in found.get("train", ()):
-        log.info("%s has no class folders, so its images have no labels and come in dicts.", folders["train"])
-    return {split: _table(root, each, names) for split, each in found.items()}
+    readings = (
+        f"{folders[split]} as {split}, " + ("without labels" if "" in each else f"in {len(each)} class folders")
+        for split, each in found.items()
+    )
+    log.info("Read %s.", "; ".join(readings))
+    return {split: _table(roots[split], each, names) for split, each in found.items()}
 
 
 def read_by_pattern(
-    root: Path,
+    roots: Mapping[str, Path],
     pattern: str,
     accepts: Accepts,
     classes: Sequence[str] | None,
     ignore: Collection[str],
     split_values: Mapping[Any, str] | None,
+    skipped: Skipped,
 ) -> dict[str, Table]:
     """`{label}` and `{split}` mean what they say, and any other field passes through as text."""
-    fields_of = patterns.matches(root, pattern, accepts, ignore)
-    present = list(next(iter(fields_of.values())))
-    label = next((name for name in names_of(LABEL) if name in present), LABEL)
-    others = [name for name in present if name not in (label, "split")]
-    if taken := [name for name in others if name in (ID, *IMAGE_FIELDS)]:
-        raise OptionError(f"The pattern cannot set the field {taken[0]!r}. Write * or another name there.")
-    written = sorted({fields.get("split", "train") for fields in fields_of.values()})
-    split_of = splits_meant(written, split_values, f"The pattern's {{split}} in {root}", "write * in its place")
+    named = patterns.sample_fields(pattern)
     found: dict[str, _Classes] = {}
-    for name, fields in fields_of.items():
-        split = split_of[fields.get("split", "train")]
-        found.setdefault(split, {}).setdefault("" if split == "predict" else fields.get(label, ""), []).append(name)
+    sources: dict[str, tuple[Path, dict[str, dict[str, str]]]] = {}
+    for given, root in roots.items():
+        fields_of = patterns.matches(root, pattern, accepts, ignore, skipped)
+        written = sorted({fields.get("split", "train") for fields in fields_of.values()})
+        split_of = splits_meant(written, split_values, f"The pattern's {{split}} in {root}", "write * in its place")
+        for name, fields in fields_of.items():
+            split = given or split_of[fields.get("split", "train")]
+            label = fields[named[LABEL]] if LABEL in named and split != "predict" else ""
+            found.setdefault(split, {}).setdefault(label, []).append(name)
+            sources[split] = root, fields_of
     names, tables = _class_names(found, classes), {}
-    for split, each in found.items():
-        tables[split], files = _table(root, each, names), [name for group in _groups(each, names) for name in group]
-        for field in others:
-            tables[split] = tables[split].with_column(
-                field, Values(pa.array([fields_of[name][field] for name in files]))
-            )
+    for split, (root, fields_of) in sources.items():
+        table, files = (
+            _table(root, found[split], names),
+            [name for group in _groups(found[split], names) for name in group],
+        )
+        for field in (field for field in named if field not in (LABEL, "split")):
+            table = table.with_column(field, Values(pa.array([fields_of[name][field] for name in files])))
+        tables[split] = table
     return tables
 
 
@@ -98,7 +126,7 @@ def _check_val_has_labels(found: dict[str, _Classes], folders: Mapping[str, Path
 
 def _holds_classes(folder: Path) -> bool:
     return (
-        folder.is_dir()
+        archives.is_folder(folder)
         and bool(listing.subfolders(folder))
         and not any(map(is_image_name, listing.walk(folder, deep=False)))
     )

@@ -5,9 +5,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from datamodules.errors import DataError, summarize
+from datamodules.sources import archives, listing
 from datamodules.sources.naming import FIELD_FOLDERS, MASK_ENDING, look_like_splits, normalize_name, split_hinted
 from datamodules.table.fields import CONDITIONING, IMAGE, MASK
 
+_START_OF_A_TABLE = 1 << 16  # bytes
 _MASK_FILE = re.compile(rf"{MASK_ENDING}\.\w+$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -18,6 +20,8 @@ def check_class_folders(
     as_classes = "{label}/**" if folder == root else "{split}/{label}/**"
     if not are_named:
         _check_names(folder, [name for name in files if name])
+    if not are_named and folder == root and "" not in files:
+        _check_no_label_file(root, files, ignore)
     for name, own in files.items():
         paths = "\n".join(own)
         inside = set(re.findall(rf"^(?:[^/\n]+/){{{as_classes.count('/')}}}([^/\n]+)/", paths, re.MULTILINE))
@@ -55,6 +59,22 @@ def _check_names(folder: Path, names: list[str]) -> None:
             f"{summarize(names)} in {folder} look like images and their partners, but would be classes. "
             f"Use PairedImageDataModule, or keep them with classes={names[:20]}."
         )
+
+
+def _check_no_label_file(root: Path, files: Mapping[str, list[str]], ignore: Collection[str]) -> None:
+    """A table beside the folders that names their images may give those other labels, or hold some out."""
+    for table in listing.walk(root, deep=False):
+        if table in ignore or not table.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
+            continue
+        with archives.file_at(root / table).open() as file:
+            words = set(re.findall(r"[\w.()-]+", file.read(_START_OF_A_TABLE).decode(errors="replace")))
+        names = (name.rpartition("/")[2] for own in files.values() for name in own)
+        # A short stem, such as a number, could be any cell.
+        if any(name in words or (len(stem := name.rpartition(".")[0]) > 5 and stem in words) for name in names):
+            raise DataError(
+                f"{root / table} names images in the folders beside it, so it may have their labels or splits. "
+                f"Read it with ManifestDataModule, or take the folders for classes with ignore={[*ignore, table]}."
+            )
 
 
 def _masks_among(names: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ from datamodules.system.files import replacing
 from datamodules.system.hashing import digest
 from datamodules.system.storage import File, LocalFile
 
-VERSION = 2
+VERSION = 3
 
 _UNTIL_MAPPED = timedelta(minutes=10)
 _IN_USE = "jobs.lock"

@@ -10,16 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError, OptionError, suggest, summarize
-from datamodules.sources.naming import is_image_name, normalize_name, set_named, split_named
+from datamodules.sources import archives
+from datamodules.sources.naming import is_image_name, is_junk_file, normalize_name, set_named, split_named
 from datamodules.system.files import PathLike, absolute, nfc
 from datamodules.table import Files, Values, unique_ids
 
 log = logging.getLogger(__name__)
 
-_JUNK_FILES = frozenset(
-    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
-    "folder.ico|favicon.ico|icon.ico".split("|")
-)
 _NOT_PICTURES = (
     ".txt",
     ".json",
@@ -42,28 +39,37 @@ _SIGNATURES = re.compile(
 )
 
 
-def is_junk_file(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _JUNK_FILES
-
-
 def existing_folder(root: PathLike) -> Path:
     path = absolute(root)
-    if not path.is_dir():
-        raise DataError(f"{path} is not a folder. Check the path.")
+    if not archives.is_folder(path):
+        raise DataError(f"{path} is neither a folder, nor a zip or tar archive with files. Check the path.")
     return path
 
 
-def folders_to_ignore(root: Path, given: Any) -> list[str]:
-    """One name or several, each of a folder in `root` or in one of its folders. YAML makes a number of 2024."""
+def unwrapped(root: Path, paths: Iterable[object] = (), holds_splits: bool = True) -> Path:
+    """An archive stands for the one folder that it holds, unless the user's `paths` start with that folder."""
+    found = archives.within(root)
+    if found is None or found[1] or len(folders := subfolders(root)) != 1 or walk(root, deep=False):
+        return root
+    is_named = any(str(each).partition("/")[0] == folders[0].name for each in paths)
+    return root if is_named or (holds_splits and split_named(folders[0].name)) else folders[0]
+
+
+def folders_to_ignore(roots: Collection[Path], given: Any) -> list[str]:
+    """One name or several, of a root's files and folders, or of folders in those. YAML makes a number of 2024."""
     names = [str(name) for name in ([given] if isinstance(given, str | int) else given or ())]
-    folders = subfolders(root) if names else []
+    folders = [folder for root in roots for folder in subfolders(root)] if names else []
     present = dict.fromkeys(each.name for folder in folders for each in (folder, *subfolders(folder)))
-    if absent := [name for name in names if name not in present]:
+    is_file = {name: any(archives.is_file(root / name) for root in roots) for name in names}
+    if absent := [name for name in names if name not in present and not is_file[name]]:
         raise OptionError(f"ignore has {absent[0]!r}, which is no folder's name. {suggest(absent[0], present)}")
     return names
 
 
 def subfolders(folder: Path, ignore: Collection[str] = ()) -> list[Path]:
+    if found := archives.within(folder):
+        names = {name.partition("/")[0] for name in found[0].files_below(found[1]) if "/" in name}
+        return sorted(folder / name for name in names if name not in ignore)
     with os.scandir(folder) as entries:
         wanted = (entry for entry in entries if not is_junk_file(entry.name) and entry.name not in ignore)
         return sorted(Path(entry.path) for entry in wanted if entry.is_dir())
@@ -83,6 +89,9 @@ def walk(root: Path, below: str = "", deep: bool = True) -> list[str]:
                 elif deep:
                     yield from visit(f"{relative}{name}/", above | {identity})
 
+    if found := archives.within(root / below):
+        names = (name for name in found[0].files_below(found[1]) if deep or "/" not in name)
+        return [f"{below}/{name}" if below else name for name in names]
     outer = [os.stat(root / each) for each in Path(below).parents]
     return sorted(visit(below and f"{below}/", frozenset((each.st_dev, each.st_ino) for each in outer)), key=nfc)
 
@@ -95,11 +104,11 @@ def is_picture(root: Path, name: str) -> bool:
     """By the name where that tells, and else by the first bytes."""
     if is_image_name(name) or is_rare_picture(name):
         return True
-    if name.lower().endswith(_NOT_PICTURES) or not (root / name).is_file():
+    if name.lower().endswith(_NOT_PICTURES) or not archives.is_file(root / name):
         return False
     if name.lower().endswith(_RAW):
         raise DataError(f"{root / name} is a camera's raw file. Convert it, or name the files to use in extensions=.")
-    with (root / name).open("rb") as file:
+    with archives.file_at(root / name).open() as file:
         return _SIGNATURES.match(file.read(16)) is not None
 
 
@@ -142,7 +151,7 @@ def shared_start(first: str, second: str) -> str:
 
 
 def files(root: Path, names: Sequence[str]) -> Files:
-    return Files(str(root), pa.array(map(os.fsencode, names), pa.large_binary(), size=len(names)))
+    return archives.in_place(Files(str(root), pa.array(map(os.fsencode, names), pa.large_binary(), size=len(names))))
 
 
 def ids(names: Iterable[str]) -> Values:

@@ -58,6 +58,16 @@ PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
 SUFFIX_PATTERN = "|".join(map(re.escape, IMAGE_SUFFIXES + PLUGIN_SUFFIXES))
 
 
+_JUNK_FILES = frozenset(
+    "__macosx|__pycache__|@eadir|$recycle.bin|system volume information|lost+found|thumbs.db|desktop.ini|"
+    "folder.ico|favicon.ico|icon.ico".split("|")
+)
+
+
+def is_junk_file(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _JUNK_FILES
+
+
 def normalize_name(name: str) -> str:
     """A name without its letter case and spacing: "File Name" is "file_name"."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -145,6 +155,13 @@ def assign(
         fields[IMAGE] = fields.pop(ID)
     # A column that is named like a field, but is not that field, must not take its place.
     return fields | {f"source_{name}" if name in fields or name in _NAMES else name: name for name in unused}
+
+
+def describe(sources: Mapping[str, str]) -> str:
+    """Which source gave which field, for the log."""
+    fields = ", ".join(f"{field} from {name!r}" for field, name in sources.items() if field in _NAMES or field != name)
+    others = [name for field, name in sources.items() if field not in _NAMES and field == name]
+    return f"{fields}; {summarize(others)} as they are" if others else fields
 
 
 def for_split(columns: ColumnMap | None, names: Iterable[str], split: str) -> dict[str, str | None]:

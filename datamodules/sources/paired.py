@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError, OptionError, summarize
-from datamodules.sources import listing, patterns
+from datamodules.sources import archives, listing, patterns
 from datamodules.sources.naming import (
     FIELD_FOLDERS,
     MASK_ENDING,
+    describe,
     is_image_name,
     normalize_name,
     split_named,
@@ -44,6 +45,8 @@ def read_pairs(
     if list(by_split) == ["train"]:
         by_split = _listed_splits(root, by_split["train"], ignore)
     tables = {split: _joined(root, files, encoding, skipped) for split, files in by_split.items()}
+    examples = {field: min(names.values()) for field, names in next(iter(by_split.values())).items() if names}
+    log.info("Read pairs in %s, such as %s.", root, describe(examples))
     if TEXT not in given:
         _check_no_boxes(root, tables)
     if all(len(table.columns) == 2 for table in tables.values()):
@@ -63,8 +66,28 @@ def _by_folders(root: Path, given: Mapping[str, str | None], ignore: Collection[
         if IMAGE not in folder_of or (missing and split in ("train", "val")):
             present = [each.name for each in listing.subfolders(parent)]
             raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
+        if not any(given.values()) or (MASK in folder_of and MASK not in given):
+            _check_no_other_partners(parent, folder_of, given, ignore)
         by_split[split] = _files_in(root, folder_of, given)
     return by_split
+
+
+def _check_no_other_partners(
+    parent: Path, used: Mapping[str, Path], given: Mapping[str, str | None], ignore: Collection[str]
+) -> None:
+    """Another folder of pictures may be the masks that are meant. VOC's name for its own leaves no doubt."""
+    if used[IMAGE] == parent or any(normalize_name(each.name) == "segmentationclass" for each in used.values()):
+        return
+    left_out = {name for field in given for name in FIELD_FOLDERS.get(field, ())}
+    for folder in listing.subfolders(parent, ignore):
+        is_unused = normalize_name(folder.name) not in left_out and not any(
+            each.is_relative_to(folder) for each in used.values()
+        )
+        if is_unused and any(map(is_image_name, listing.walk(folder))):
+            raise DataError(
+                f"The pictures in {folder} would go unused. If they are the masks, set "
+                f'folders={{"mask": "{folder.name}"}}. If not, leave them out with ignore={[*ignore, folder.name]}.'
+            )
 
 
 def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection[str]) -> dict[str, _Files]:
@@ -75,9 +98,17 @@ def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection
             "With patterns in folders=, the image and each partner need one, with the {id} that joins them."
         )
     by_split: dict[str, _Files] = {}
+    fitting = {
+        field: patterns.matches(
+            root, each, listing.is_picture if _is_open_ended(each) and field in IMAGE_FIELDS else _any_file, ignore
+        )
+        for field, each in wanted.items()
+    }
+    partners = {name for field, found in fitting.items() if field != IMAGE for name in found}
+    if not fitting[IMAGE].keys() <= partners:  # "{id}.png" also fits what "{id}_mask.png" does
+        fitting[IMAGE] = {name: fields for name, fields in fitting[IMAGE].items() if name not in partners}
     for field in sorted(wanted, key=IMAGE.__ne__):
-        accepts = listing.is_picture if field in IMAGE_FIELDS else _any_file
-        found = patterns.matches(root, wanted[field], accepts, ignore)
+        found = fitting[field]
         written = sorted({each["split"] for each in found.values() if "split" in each})
         split_of = splits_meant(
             written, None, f"The pattern's {{split}} in {root}", "leave the others out with ignore="
@@ -93,6 +124,11 @@ def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection
     for split in by_split.keys() & {"train", "val"}:  # which may not lack a field
         by_split[split] = {field: by_split[split].get(field, {}) for field in (IMAGE, *wanted)}
     return by_split
+
+
+def _is_open_ended(pattern: str) -> bool:
+    """One that names its suffix takes files of any kind, such as those for a `loader`."""
+    return pattern.endswith(("*", "}"))
 
 
 def _any_file(root: Path, name: str) -> bool:
@@ -190,7 +226,9 @@ def _has_captions(folder: Path) -> bool:
 
 def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[str, Path]:
     present = {normalize_name(folder.name): folder for folder in listing.subfolders(parent)}
-    found = {field: parent / name for field, name in (given or {}).items() if name and (parent / name).is_dir()}
+    found = {
+        field: parent / name for field, name in (given or {}).items() if name and archives.is_folder(parent / name)
+    }
     for field, names in FIELD_FOLDERS.items():
         candidates = [present[name] for name in names if name in present and present[name] not in found.values()]
         if candidates and field not in (given or {}):

@@ -1,47 +1,71 @@
 """Text files: a manifest's lines, the chunks of records that they become, and prompts."""
 
+import io
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TextIO
 
 from datamodules.errors import DataError
+from datamodules.sources import archives
 from datamodules.sources.naming import conventional
+from datamodules.table.columns import Arrow, Rows
 from datamodules.table.fields import TEXT
 
 MAX_LINE = 16 << 20  # characters
 CHUNK_ROWS = 1 << 16
+BLOCK = 2 << 20  # characters
 ENCODING = "utf-8-sig"
 
 
 class Chunk(NamedTuple):
     """Records, column by column. Without a header, columns are named "0", "1" and so on."""
 
-    columns: dict[str, list[Any]]
-    lines: Sequence[int] | None = None
+    columns: dict[str, Arrow]
+    lines: Sequence[int] | Rows | None = None
     named: bool = True
+    form: str = "records"  # for the log
+    is_typed: bool = True  # or else every cell is text
+
+
+@contextmanager
+def _opened(path: Path, encoding: str, newline: str | None) -> Iterator[TextIO]:
+    try:
+        with io.TextIOWrapper(archives.file_at(path).open(), encoding, newline=newline) as file:
+            yield file
+    except UnicodeError as error:
+        raise not_text(path, encoding, error) from None
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Lines with their ends, as the csv module wants them."""
-    with path.open(encoding=encoding, newline="") as file:
-        number = 0
-        try:
-            while line := file.readline(MAX_LINE):
-                number += 1
-                if len(line) == MAX_LINE:
-                    raise DataError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
-                yield line
-        except UnicodeError as error:
-            raise not_text(path, encoding, error) from None
+    with _opened(path, encoding, "") as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+            if len(line) == MAX_LINE:
+                raise DataError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
+            yield line
+
+
+def read_blocks(path: Path, encoding: str, first: int = 1) -> Iterator[tuple[int, bytes]]:
+    """Many whole lines at a time, from the line `first` on: the number of each block's first, and them in UTF-8."""
+    with _opened(path, encoding, None) as file:
+        for _ in range(first - 1):
+            file.readline(MAX_LINE)
+        while text := file.read(BLOCK):
+            if len(rest := file.readline(MAX_LINE)) == MAX_LINE:
+                raise DataError(
+                    f"{path}, line {first + text.count(chr(10))} is past the limit of {MAX_LINE:,} characters."
+                )
+            block = (text + rest).encode()
+            yield first, block if block.endswith(b"\n") else block + b"\n"
+            first += block.count(b"\n")
 
 
 def read_text(path: Path, encoding: str, limit: int = -1) -> str:
-    try:
-        with path.open(encoding=encoding) as file:
-            return file.read(limit)
-    except UnicodeError as error:
-        raise not_text(path, encoding, error) from None
+    with _opened(path, encoding, None) as file:
+        return file.read(limit)
 
 
 def not_text(path: Path, encoding: str, error: UnicodeError) -> DataError:

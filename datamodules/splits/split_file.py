@@ -41,13 +41,13 @@ def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8
     pinned: dict[str, int] = {}
     key = "id"
     for chunk in read_delimited(path, header_has=("id", "split")):
-        cells = {normalize_name(name): values for name, values in chunk.columns.items()}
+        cells = {normalize_name(name): values.to_pylist() for name, values in chunk.columns.items()}
         if not {"id", "split"} <= cells.keys():
             raise DataError(f"{path} needs a header with the columns id and split.")
         if newer := set(cells.get("format_version", ())) - {"", str(VERSION), f"{VERSION}.0"}:
             raise DataError(f"{path} has format version {min(newer)}; upgrade datamodules to read it.")
         key = _HASH if _HASH in cells and table.stored_images else "id"
-        for line, id, name in zip(chunk.lines or (), cells[key], cells["split"], strict=True):
+        for line, id, name in zip(np.asarray(chunk.lines), cells[key], cells["split"], strict=True):
             if (split := split_named(name)) not in splits:
                 raise DataError(f"{path}, line {line}: {name!r} is not a split. {suggest(name, splits)}")
             if pinned.setdefault(unescaped(id).strip(), splits.index(split)) != splits.index(split):

@@ -80,6 +80,10 @@ class LocalFile:
     def identity(self) -> str:
         return self.title
 
+    @property
+    def size(self) -> int:
+        return self._status.st_size
+
     def stamp(self) -> bytes:
         return file_stamp(self.title, self._status)
 

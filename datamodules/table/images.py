@@ -4,9 +4,9 @@ import io
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -63,6 +63,10 @@ class ImageColumn(Column):
         """A few bytes that are quick to get, the same for a copy of the data, and seldom for another image."""
         return self.read(row, _EXCERPT)[:_EXCERPT]
 
+    def local_path(self, row: int) -> str | None:
+        """If the image is a file of its own on this machine."""
+        return None
+
     def take(self, rows: Rows) -> Sequence[Any]:
         return [self.read(row) for row in rows.tolist()]
 
@@ -107,6 +111,12 @@ class Files(ImageColumn):
     def name(self, row: int) -> str:
         line = self.lines is not None and self.lines[row].as_py()
         return f"{self.path(row)} ({self.manifest}, line {line})" if line else without_secrets(self.path(row))
+
+    def local_path(self, row: int) -> str | None:
+        return None if is_url(path := self.path(row)) else path
+
+    def gather(self, rows: Rows) -> Self:
+        return replace(self, paths=self.paths.take(rows), lines=None if self.lines is None else self.lines.take(rows))
 
     def excerpt(self, row: int) -> bytes:
         return b"" if is_url(self.path(row)) else super().excerpt(row)
@@ -169,6 +179,10 @@ class Embedded(ImageColumn):
     def stamp(self, row: int) -> bytes:
         files = self._file(row)
         return files.stamp(row) if files else super().stamp(row)
+
+    def local_path(self, row: int) -> str | None:
+        files = self._file(row)
+        return files.local_path(row) if files else None
 
     @cached_property
     def stored_paths(self) -> Arrow | None:
@@ -251,6 +265,9 @@ class Gathered(ImageColumn):
 
     def excerpt(self, row: int) -> bytes:
         return self.column.excerpt(int(self.rows[row]))
+
+    def local_path(self, row: int) -> str | None:
+        return self.column.local_path(int(self.rows[row]))
 
     @cached_property
     def hashes(self) -> Hashes:

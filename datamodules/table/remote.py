@@ -60,7 +60,7 @@ class RemoteSpans(RemoteColumn):
         return len(self.spans)
 
     def read(self, row: int, limit: int | None = None) -> bytes:
-        return self._checked(self.spans.read(row), row)
+        return self._checked(self.spans.read_stored(row), row)
 
     def name(self, row: int) -> str:
         return self.spans.name(row)
@@ -115,7 +115,7 @@ class RemoteSpans(RemoteColumn):
     def _checked(self, data: bytes, row: int) -> bytes:
         if xxhash.xxh3_64_intdigest(data) != self.checksums[row]:
             raise changed_since_setup(self.files[int(self.spans.archive_of[row])].title)
-        return data
+        return self.spans.inflated(data, row)
 
 
 @dataclass(eq=False)

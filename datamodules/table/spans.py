@@ -1,6 +1,7 @@
 """Images that lie within archives, which must not change under them."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from datamodules.errors import DataError
 from datamodules.system.hashing import Hashes, has_repeats, hash_strings, keyed
 from datamodules.system.progress import track
 from datamodules.system.storage import (
@@ -18,6 +20,35 @@ from datamodules.system.storage import (
 )
 from datamodules.table.columns import Arrow, Rows
 from datamodules.table.images import ImageColumn, read_span
+
+MAX_INFLATED_BYTES = 1 << 30
+_GZIP = b"\x1f\x8b"
+
+
+def past_the_limit(limit: int) -> DataError:
+    return DataError(f"it inflates past the limit of {limit >> 20:,} MiB")
+
+
+def gunzipped(data: bytes, limit: int) -> bytes:
+    try:
+        content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, limit + 1)
+    except zlib.error as error:
+        raise DataError(f"its compression is damaged: {error}") from None
+    if len(content) > limit:
+        raise past_the_limit(limit)
+    return content
+
+
+def without_gz(name: str) -> str:
+    """WebDataset takes "7.txt.gz" for a compressed "7.txt"."""
+    return name[:-3] if name.lower().endswith(".gz") and "." in name[:-3].rpartition("/")[2] else name
+
+
+def read_unchanged(file: LocalFile, offset: int, size: int) -> bytes:
+    try:
+        return read_span(file.title, offset, size, file.check_unchanged)
+    except FileNotFoundError:
+        raise changed_since_setup(file.title) from None
 
 
 @dataclass(eq=False)
@@ -53,14 +84,16 @@ class Spans(ImageColumn):
         return len(self.offsets)
 
     def read(self, row: int, limit: int | None = None) -> bytes:
+        return self.inflated(self.read_stored(row, limit), row)
+
+    def read_stored(self, row: int, limit: int | None = None) -> bytes:
         file, start, size = self._files[self.archive_of[row]], int(self.offsets[row]), int(self.sizes[row])
         size = min(size, limit or size)
-        if isinstance(file, RemoteFile):
-            return file.read(start, start + size)
-        try:
-            return read_span(file.title, start, size, file.check_unchanged)
-        except FileNotFoundError:
-            raise changed_since_setup(file.title) from None
+        return file.read(start, start + size) if isinstance(file, RemoteFile) else read_unchanged(file, start, size)
+
+    def inflated(self, data: bytes, row: int) -> bytes:
+        is_gzipped = data.startswith(_GZIP) and without_gz(name := self.members[row].as_py()) != name
+        return gunzipped(data, MAX_INFLATED_BYTES) if is_gzipped else data
 
     def name(self, row: int) -> str:
         return f"{self.titles[self.archive_of[row]]}, member {self.members[row].as_py()}"

@@ -25,8 +25,7 @@ from datamodules.sources.naming import conventional
 from datamodules.system.files import PathLike, absolute
 from datamodules.system.limits import usable_cores
 from datamodules.system.progress import track
-from datamodules.system.storage import is_url
-from datamodules.table import Files, Table
+from datamodules.table import Table
 from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, ITEM
 from datamodules.table.samples import as_fields
 from datamodules.table.skipped import Failure
@@ -57,8 +56,7 @@ class Record:
     def path(self, field: str) -> str | None:
         """The image's own file, if it has one."""
         column = self.table.images.get(field)
-        path = column.path(self._row) if isinstance(column, Files) else None
-        return None if path is None or is_url(path) else path
+        return None if column is None else column.local_path(self._row)
 
     @property
     def file_key(self) -> object:

@@ -36,8 +36,8 @@ def folder(*names, **files):
     return ImageFolderDataModule, ".", dict.fromkeys(names, PNG) | {f"a/{name}": each for name, each in files.items()}
 
 
-def manifest(text, name="list.csv", images=("a.png", "b.png", "c.png", "d.png")):
-    return ManifestDataModule, name, {name: text} | dict.fromkeys(images, PNG)
+def manifest(text, name="list.csv", images=("a.png", "b.png", "c.png", "d.png"), more=()):
+    return ManifestDataModule, name, {name: text} | dict.fromkeys(images, PNG) | dict(more)
 
 
 def pairs(files):
@@ -157,6 +157,37 @@ CASES = {
             'columns={"text": None}': (trained, ["a.png"]),
         },
     ),
+    "tags that share their words": (
+        manifest("image,label\na.png,p q\nb.png,p q r\nc.png,p q s\nd.png,p q r s\n"),
+        {'label_type="multilabel"': (classes, list("pqrs"))},
+    ),
+    "masks under another name": (
+        manifest("image,label,truth\na.png,x,m.png\n", images=["a.png"], more={"m.png": picture(TOP)}),
+        {
+            'columns={"mask": "truth"}': (corners, [1]),
+            'kinds={"truth": "guide"}': (lambda module: module.first_batch()["truth"].shape, (1, 3, 16, 16)),
+            'kinds={"truth": "value"}': (field("truth"), ["m.png"]),
+        },
+    ),
+    "masks for some": (
+        manifest("image,label,mask\na.png,x,\nb.png,x,c.png\n"),
+        {'columns={"mask": None}': (trained, ["a.png", "b.png"])},
+    ),
+    "splits within records": (
+        manifest(json.dumps([{"image": f"{n}.png", "meta": {"split": s}} for n, s in (("a", "train"), ("b", "test"))])),
+        {
+            'columns={"split": "meta.split"}': (trained, ["a.png"]),
+            'columns={"split": None}': (trained, ["a.png", "b.png"]),
+        },
+    ),
+    "a label file beside folders": (
+        (ImageFolderDataModule, ".", {"part_1/ISIC_01.png": PNG, "part_2/ISIC_02.png": PNG, "meta.csv": "ISIC_01,nv"}),
+        {"ignore=['meta.csv']": (classes, ["part_1", "part_2"])},
+    ),
+    "two folders of masks": (
+        pairs(LISTED | {f"manual/{n}.png": picture(TOP * 2) for n in range(2)}),
+        {'folders={"mask": "manual"}': (corners, [2, 2]), "ignore=['manual']": (corners, [1, 1])},
+    ),
     "lists that overlap": (
         pairs(LISTED | {"ImageSets/train.txt": "0\n1\n", "ImageSets/val.txt": "1\n"}),
         {"ignore=['ImageSets']": (trained, ["images/0.png", "images/1.png"])},
@@ -266,6 +297,17 @@ def test_another_machines_test_images_are_not_taken_for_those_of_training(tmp_pa
         ManifestDataModule(test="list.csv").setup()
 
 
+def test_a_few_files_that_miss_the_pattern_are_bad_samples(tmp_path):
+    write(tmp_path, dict.fromkeys(["7_0_a.png", "8_1_b.png", "9_0_c.png", "6_d.png"], PNG))
+    module = ImageFolderDataModule(".", pattern="{label}_*_*", label_type="regression", **OPTIONS)
+    with pytest.raises(DataModulesError, match=r'6_d.png does not fit.*on_error="skip"'):
+        module.setup()
+    assert column(module.with_options(on_error="skip"), "label") == [7, 8, 9]
+    assert column(module.with_options(pattern="{label:d}_*"), "label") == [6, 7, 8, 9]
+    with pytest.raises(DataModulesError, match="'7_0' is not a number"):
+        module.with_options(pattern="{label}_*").setup()
+
+
 def test_a_star_does_not_merge_splits(tmp_path):
     write(tmp_path, dict.fromkeys(["train/a/1.png", "test/a/1.png"], PNG))
     with pytest.raises(DataModulesError, match="trained on"):
@@ -338,6 +380,7 @@ def test_numbered_members_of_a_shard(tmp_path):
         ("x/*/{label}_*.PNG", ["dog"]),
         ("**/{label}/{label}_*", ["dog"]),
         ("*/{label}_*_*", ["big"]),
+        ("**/*_{label:d}.png", ["1", "2"]),
     ],
 )
 def test_patterns(tmp_path, pattern, expected):

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pandas
 import pytest
 from PIL import Image
 
@@ -41,21 +42,48 @@ LAYOUTS = {
     "ImageNet from Kaggle": (
         each_is(
             JPG,
-            *(
-                f"ILSVRC/Data/CLS-LOC/{each}.JPEG"
-                for each in ("train/n01/n01_1", "train/n02/n02_1", "val/ILSVRC2012_val_1")
-            ),
-        ),
-        {"train": ["n01", "n02"]},
+            *(f"ILSVRC/Data/CLS-LOC/{each}.JPEG" for each in ("train/n01440764/1", "train/n01443537/1", "val/val_1")),
+        )
+        | {"LOC_val_solution.csv": "ImageId,PredictionString\nval_1,n01443537 85 1 499 272 n01443537 3 4 50 60 \n"},
+        {"train": ["n01440764", "n01443537"], "val": ["n01443537"]},
     ),
     "Tiny ImageNet": (
         each_is(JPG, "train/n01/images/n01_0.JPEG", "train/n02/images/n02_0.JPEG", "val/images/val_0.JPEG")
-        | {"train/n01/n01_boxes.txt": "n01_0.JPEG\t0\t0\t9\t9"},
-        {"train": ["n01", "n02"]},
+        | {
+            "train/n01/n01_boxes.txt": "n01_0.JPEG\t0\t0\t9\t9",
+            "val/val_annotations.txt": "val_0.JPEG\tn02\t0\t3\t9\t8\n",
+        },
+        {"train": ["n01", "n02"], "val": ["n02"]},
+    ),
+    "CUB": (
+        each_is(JPG, "images/001.Auk/a.jpg", "images/001.Auk/b.jpg", "images/002.Tern/c.jpg")
+        | {
+            "images.txt": "1 001.Auk/a.jpg\n2 001.Auk/b.jpg\n3 002.Tern/c.jpg\n",
+            "train_test_split.txt": "1 0\n2 1\n3 1\n",
+        },
+        {"train": ["001.Auk", "002.Tern"], "test": ["001.Auk"]},
     ),
     "Oxford Pets": (
-        each_is(JPG, "images/Bengal_1.jpg", "images/great_pyrenees_10.jpg") | {"images/Bengal_1.mat": "x"},
-        {"train": ["Bengal", "great_pyrenees"]},
+        each_is(JPG, "images/Bengal_1.jpg", "images/Bengal_2.jpg", "images/great_pyrenees_10.jpg")
+        | {"images/Bengal_1.mat": "x", "annotations/test.txt": "Bengal_2 6 1 2\n"}
+        | {"annotations/trainval.txt": "Bengal_1 6 1 2\ngreat_pyrenees_10 16 2 10\n"},
+        {"train": ["Bengal", "great_pyrenees"], "test": ["Bengal"]},
+    ),
+    "CelebA from Kaggle": (
+        each_is(JPG, *(f"img_align_celeba/img_align_celeba/{n}.jpg" for n in range(3)))
+        | {"list_attr_celeba.csv": "image_id,Bald,Smiling\n0.jpg,1,-1\n1.jpg,-1,1\n2.jpg,1,1\n"}
+        | {"list_eval_partition.csv": "image_id,partition\n0.jpg,0\n1.jpg,1\n2.jpg,2\n"},
+        {"train": [[0]], "val": [[1]], "test": [[1]]},
+    ),
+    "HAM10000": (
+        each_is(JPG, "HAM10000_images_part_1/ISIC_1.jpg", "HAM10000_images_part_2/ISIC_2.jpg")
+        | {"HAM10000_metadata.csv": "lesion_id,image_id,dx\nHAM_1,ISIC_2,nv\nHAM_2,ISIC_1,bkl\n"},
+        {"train": ["nv", "bkl"]},
+    ),
+    "UTKFace": (each_is(JPG, "UTKFace/100_0_0_17.jpg.chip.jpg", "UTKFace/39_1_17.jpg.chip.jpg"), {"train": [39, 100]}),
+    "Carvana": (
+        each_is(JPG, "train/0a_01.jpg", "test/0b_01.jpg") | {"train_masks/0a_01_mask.gif": mask(1)},
+        {"train": [1]},
     ),
     "Food-101": (
         each_is(JPG, "images/apple_pie/1.jpg", "images/pho/2.jpg", "images/pho/3.jpg")
@@ -150,7 +178,7 @@ def targets(module, split):
     def target(row):
         if "label" not in row:
             return row["text"] if "text" in row else int(row["mask"].max())
-        return row["label"].tolist() if row["label"].ndim else module.classes[row["label"]]
+        return row["label"].tolist() if row["label"].is_floating_point() else module.classes[row["label"]]
 
     return [target(row) for row in rows(module.dataloader(split, augment=False))]
 
@@ -159,7 +187,7 @@ def targets(module, split):
 def test_the_line_reads_the_layout(tmp_path, name):
     files, expected = LAYOUTS[name]
     write(tmp_path, files)
-    module = eval(LINES[name], dict(vars(datamodules)))
+    module = eval(LINES[name], {**vars(datamodules), "pd": pandas})
     module = module.with_options(
         as_tuple=None, image_size=16, num_workers=0, val_split=None if "val" in expected else 0
     )

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pandas
 import pytest
@@ -105,9 +106,47 @@ values = st.recursive(
 @given(st.lists(values, min_size=1, max_size=7), st.booleans())
 def test_extra_json_values_pass_through_across_chunks(monkeypatch, extras, as_lines):
     monkeypatch.setattr(json_records, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(text, "BLOCK", 60)
     records = [{"image": PATHS[0], "extra": each} for each in extras]
     content = "\n".join(map(json.dumps, records)) if as_lines else json.dumps(records)
     assert json.dumps(read(content).tables["train"].take("extra")) == json.dumps(extras)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.text('ab ,"\t1', max_size=7), min_size=1, max_size=6), st.sampled_from([",", ", ", "\t", " "]))
+def test_arrow_and_python_read_any_lines_alike(monkeypatch, cells, delimiter):
+    path = Path("list.csv")
+    path.write_text(
+        f"image{delimiter}text\n" * 2 + "".join(f"{'a.png' + delimiter if each else ''}{each}\n" for each in cells)
+    )
+
+    def records():
+        try:
+            chunks = list(delimited.read_delimited(path))
+        except DataError as error:
+            return str(error)
+        return [
+            row
+            for each in chunks
+            for row in zip(each.lines, *(c.to_pylist() for c in each.columns.values()), strict=True)
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(text, "BLOCK", 10)
+        by_arrow = records()
+        patch.setattr(delimited, "_regular_block", lambda *arguments: None)
+        assert by_arrow == records()
+
+
+def test_json_lines_keep_their_values_and_lines_in_later_blocks(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK", 1)
+    days, scores = ["2020-01-01", "2020-01-02", "x\udc00", "y", "z"], [0.5, 1.5, 2.5, float("nan"), 3.5]
+    content = [
+        json.dumps({"image": PATHS[0], "text": day, "score": score}) for day, score in zip(days, scores, strict=True)
+    ]
+    table = read("\n".join([*content[:4], "", content[4]])).tables["train"]
+    assert table.take("text") == [*days[:2], "x\ufffd", "y", "z"]
+    assert (table.take("score"), table.where(4)[-7:]) == ([0.5, 1.5, 2.5, None, 3.5], "line 6)")
 
 
 def test_raw_tsv_keeps_its_quotes_and_csv_numbers_are_numbers():
@@ -219,7 +258,9 @@ def test_columns_encoding_and_rename():
 
 def test_columns_by_position_and_captions_without_a_header():
     assert "mask" in read("img/a.png img/a.png\n", columns={"image": 0, "mask": 1}).tables["train"].images
-    assert column(read("img/a.png a cat, sitting on a mat\n"), "text") == ["a cat, sitting on a mat"]
+    assert column(read("img/a.png a cat, sitting on a mat\n", columns={"text": 1}), "text") == [
+        "a cat, sitting on a mat"
+    ]
 
 
 def test_source_and_target_are_a_pair_only_if_both_are_images():
@@ -258,7 +299,7 @@ def test_skipping_drops_incomplete_rows():
 
 def test_a_large_manifest_is_indexed_once_and_again_when_it_changes(monkeypatch):
     monkeypatch.setattr(manifest, "_SMALL", 0)
-    monkeypatch.setattr(delimited, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(text, "BLOCK", 20)
     module = read(SPELLINGS["path, label"])
     assert column(module, "id") == PATHS
     with monkeypatch.context() as patch:
@@ -301,7 +342,7 @@ def test_a_split_column_under_other_options():
         read(named.astype({"split": "category"}).to_parquet(), "list.parquet", val_split=None),
     ):
         assert [column(module, "id", split) for split in ("train", "test", "val")] == [[path] for path in PATHS]
-    with pytest.raises(DataError, match="has val rows, but val= names other data"):
+    with pytest.raises(DataError, match="has val rows, but val has data of its own"):
         read(named.to_csv(), val="part.csv").setup()
 
 
@@ -322,12 +363,14 @@ def test_each_of_several_manifests_finds_its_images_though_some_are_gone(tmp_pat
 
 def test_names_and_captions_without_a_header():
     assert read("".join(f"img/a.png,Acura RL Sedan {n % 196}\n" for n in range(600))).num_classes == 196
-    assert read("img/a Boeing 707\nimg/a A300\n").dataset("train").classes == ["A300", "Boeing 707"]
-    assert column(read("img/a.png\t一只狗在公园里奔跑玩耍\n"), "text") == ["一只狗在公园里奔跑玩耍"]
+    assert read("img/a Boeing 707\nimg/a A300\n", label_type="class").dataset("train").classes == ["A300", "Boeing 707"]
+    assert column(read("img/a,hat\nimg/a,cap\nimg/a,mask\nimg/a,hat\n"), "label") == [1, 0, 2, 1]
+    for rows_of_one_kind in ("img/a.png\t一只狗在公园里奔跑玩耍\n", "img/a.png\ta red circle\n" * 5):
+        with pytest.raises(DataError, match="a class or a caption"):
+            read(rows_of_one_kind).setup()
 
 
-def test_wordy_headers_and_captions_that_repeat_or_name_a_file():
-    assert len(column(read("img/a.png\ta red circle on a blue ground\n" * 5), "text")) == 5
+def test_wordy_headers_and_captions_that_name_a_file():
     header = "Name of file,Description of the picture\n"
     module = read(header + 'img/a.png,"A cat on a mat, from 12.jpg\nShot in May"\n', columns={"text": None})
     assert column(module, "id") == ["img/a.png"]

@@ -59,7 +59,7 @@ def test_prompt_files_hold_text_or_json(tmp_path):
         ("1.jpg 1.txt lonely.jpg", "lonely.jpg has no text"),
         ("images/1.jpg images/1.png masks/1.png", "same stem"),
         ("1.jpg 1.txt val/2.jpg val/2.txt", "images in no split"),
-        ("train/images/1.jpg train/labels/1.png val/images/1.jpg val/masks/1.png", "train alone has no mask"),
+        ("train/images/1.jpg train/labels/1.png val/images/1.jpg val/masks/1.png", "would go unused"),
         ("images/1.jpg", "have no partners"),
         ("train/images/1.jpg train/masks/1.png val/images/1.jpg", "val alone has no mask"),
     ],

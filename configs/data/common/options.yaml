@@ -28,6 +28,7 @@ kinds: null
 fuse: true
 channels_last: false
 normalize_on_device: false
+loader: null
 pixel_range: null
 exif_orientation: null
 mask_values: null

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Collection, Mapping
@@ -17,16 +18,19 @@ from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow, listing, naming
 from datamodules.sources.manifest import paths as manifest_paths
 from datamodules.sources.naming import ColumnMap, is_image_name
+from datamodules.sources.selection import Selection
 from datamodules.system.files import absolute
 from datamodules.system.hashing import digest
 from datamodules.system.optional import require
 from datamodules.system.seeding import random_states_kept
 from datamodules.system.storage import file_stamp
-from datamodules.table import Column, ImageColumn, Items, Table
+from datamodules.table import Column, ImageColumn, Items, Table, Values
 from datamodules.table.columns import Arrow, is_text
 from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, TEXT
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import SPLITS
+
+log = logging.getLogger(__name__)
 
 
 def load(path: Any, name: str | None, streaming: bool, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -93,13 +97,15 @@ def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> A
     return builder.as_dataset()
 
 
-def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Path | None, skipped: Skipped) -> Table:
+def read_dataset(dataset: Any, split: str, selection: Selection, folder: Path | None, skipped: Skipped) -> Table:
     """Relative paths start from the dataset's `folder`, or else from the working directory."""
+    where, columns = f"The dataset's {split} split", selection.columns
+    dataset = _filtered(dataset, selection, split, where) if selection.filters else dataset
     # `data` ignores select and shuffle, and no public name has them.
     data, chosen = dataset.data.table, dataset._indices
     shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
     arrays = {name: data[name] for name in dataset.column_names if name in shown or dataset.format["type"] == "custom"}
-    where = f"The dataset's {split} split"
+    arrays = arrow.with_derived(arrays, columns.values())
     sources = naming.assign(
         arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
     )
@@ -117,7 +123,10 @@ def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Pa
     root = Path.cwd()
     if folder and stored and is_text(paths := arrays[sources[IMAGE]]):
         root = manifest_paths.locate(paths, [folder, root], bare=False)[0]
-    made = {field: arrow.column_of(field, arrays[name], where, str(root)) for field, name in wanted.items()}
+    made = {
+        field: arrow.column_of(field, arrays[name], where, str(root), selection.stored)
+        for field, name in wanted.items()
+    }
     names = arrow.row_names(made.get(IMAGE), split, len(data))
     if chosen is not None:
         rows = np.asarray(chosen.column(0), np.int64)
@@ -130,7 +139,15 @@ def read_dataset(dataset: Any, split: str, columns: ColumnMap | None, folder: Pa
     table = replace(
         arrow.sample_table(made, names, classes), originals=images if isinstance(images, ImageColumn) else None
     )
+    log.info("%s has %d rows, with %s.", where, len(dataset), naming.describe(sources))
     return arrow.complete_rows(table, split, skipped)
+
+
+def _filtered(dataset: Any, selection: Selection, split: str, where: str) -> Any:
+    kept = selection.kept_rows({name: Values(dataset.data.table[name]) for name in dataset.column_names}, split, where)
+    if kept is not None and dataset._indices is not None:
+        kept = np.flatnonzero(np.isin(dataset._indices.column(0), kept))
+    return dataset if kept is None else dataset.select(kept, keep_in_memory=True)
 
 
 def _is_number(array: Arrow) -> bool:

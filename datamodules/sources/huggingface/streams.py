@@ -1,8 +1,9 @@
 """Streams of the `datasets` library."""
 
 import io
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,13 +18,16 @@ from datamodules.errors import DataError, OptionError, summarize
 from datamodules.options import LabelType
 from datamodules.sources import arrow, naming
 from datamodules.sources.huggingface.datasets import class_names
-from datamodules.sources.naming import ColumnMap
+from datamodules.sources.selection import Selection
+from datamodules.sources.text import ENCODING, prompt_text
 from datamodules.system.hashing import digest
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Numbers, Stream, Table, Values
 from datamodules.table.columns import is_text
 from datamodules.table.fields import IMAGE, LABEL, TEXT
 from datamodules.table.skipped import Skipped
+
+log = logging.getLogger(__name__)
 
 # The library's steps that give the same rows in whatever order the shards come.
 _ORDER_FREE = frozenset(
@@ -36,19 +40,21 @@ _ORDER_FREE = frozenset(
 def read_stream(
     dataset: Any,
     split: str,
-    columns: ColumnMap | None,
+    selection: Selection,
     classes: Sequence[str] | None,
     label_type: LabelType | None,
     buffer: int,
 ) -> Stream:
     features = dataset.features
     dataset = (dataset.decode(False) if features else dataset).with_format(None)
+    where, columns = f"The {split} stream", selection.columns
+    if selection.filters:
+        dataset = dataset.filter(partial(_pass, selection, split, where), batched=True)
     with random_states_kept():
         first = next(iter(dataset), None)
     if first is None:
         raise DataError(f"The {split} stream is empty.")
-    arrays = {name: _array([value]) for name, value in first.items()}
-    where = f"The {split} stream"
+    arrays = arrow.with_derived({name: _array([value]) for name, value in first.items()}, columns.values())
     sources = naming.assign(
         arrays, naming.for_split(columns, arrays, split), lambda name: arrow.holds_images(arrays[name]), where
     )
@@ -56,14 +62,22 @@ def read_stream(
         raise DataError(
             f"{where} has no column that is plainly the image, among {summarize(arrays, 20)}. Set columns=."
         )
-    if isinstance(first[sources[IMAGE]], torch.Tensor | np.ndarray | list):
+    if isinstance(first.get(sources[IMAGE]), torch.Tensor | np.ndarray | list):
         raise OptionError(f"{where} has arrays for images. Transform them in train_transform instead of in its map.")
     own = class_names(features, sources)
-    if split != "train" and LABEL in sources and first[sources[LABEL]] in (None, -1):
+    if split != "train" and LABEL in sources and arrays[sources[LABEL]][0].as_py() in (None, -1):
         del sources[LABEL]
-    table = _Tables(sources, split, own, classes, label_type)
+    log.info("%s has %s.", where, naming.describe(sources))
+    table = _Tables(sources, split, own, classes, label_type, selection.stored)
     shuffles_shards = buffer > 0 and _is_order_free(getattr(dataset, "_ex_iterable", None))
     return Stream(partial(_items, dataset, shuffles_shards), table, buffer, table([first], [0]).select(np.arange(0)))
+
+
+def _pass(selection: Selection, split: str, where: str, batch: Mapping[str, list[Any]]) -> list[bool]:
+    columns = {name: arrow.column_of(name, _array(values), where, "", ()) for name, values in batch.items()}
+    kept, rows = selection.kept_rows(columns, split, where), np.arange(len(next(iter(columns.values()))))
+    passing: list[bool] = np.isin(rows, rows if kept is None else kept).tolist()
+    return passing
 
 
 def _is_order_free(step: Any) -> bool:
@@ -76,6 +90,17 @@ def _is_order_free(step: Any) -> bool:
 def _items(dataset: Any, shuffles_shards: bool, seed: int, epoch: int) -> Any:
     # Shards change places, and our own buffer mixes their rows.
     return dataset.shuffle(digest(seed, epoch) >> 32, buffer_size=1) if shuffles_shards else dataset
+
+
+def _values(items: list[Any], name: str, field: str) -> list[Any]:
+    """The library gives a shard's member as bytes unless it knows the suffix, as it does not know ".caption"."""
+    head = name if name in items[0] else name.partition(".")[0]
+    values = [item[head] for item in items]
+    if head != name:
+        return arrow.dug(values, name, head)
+    if field in (TEXT, LABEL) and isinstance(values[0], bytes):
+        return [each and prompt_text(each.decode(ENCODING), name) for each in values]
+    return values
 
 
 def _array(values: list[Any]) -> pa.Array:
@@ -101,11 +126,12 @@ class _Tables:
     own: Sequence[str] | None
     classes: Sequence[str] | None
     label_type: LabelType | None
+    stored: Collection[str]
 
     def __call__(self, items: list[Any], places: list[int]) -> Table:
         where = f"The {self.split} stream from item {places[0]}"
         made = {
-            field: arrow.column_of(field, _array([item[name] for item in items]), where, os.getcwd())
+            field: arrow.column_of(field, _array(_values(items, name, field)), where, os.getcwd(), self.stored)
             for field, name in self.sources.items()
         }
         if isinstance(texts := made.get(TEXT), Values) and not is_text(texts.array):

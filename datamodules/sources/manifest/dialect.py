@@ -81,7 +81,7 @@ def _try(
         spaced,
         path_first=path_first,
     )
-    return (certain, width > 1, delimiter != " ", agreeing, width), dialect
+    return (certain and (delimiter != " " or agreeing > 0.5), width > 1, delimiter != " ", agreeing, width), dialect
 
 
 def _lacks_the_paths_name(header: Row, records: list[Row]) -> bool:
@@ -110,7 +110,11 @@ def _start(rows: list[Row], wanted: set[str]) -> tuple[int, bool, bool]:
     first = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), None)
     width = max(map(_filled, rows)) if first is None else _filled(rows[first])
     known = [sum(bool(conventional(cell)) or normalize_name(cell) in wanted for cell in row) for row in rows[:first]]
-    if headers := [at for at, count in enumerate(known) if count and _filled(rows[at]) >= min(2, width)]:
+    if headers := [
+        at
+        for at, count in enumerate(known)
+        if count and _filled(rows[at]) >= min(2, width) and (first is not None or not _is_among_records(rows, at))
+    ]:
         return max(headers, key=lambda at: (known[at], _filled(rows[at]) == width, -at)), True, True
     if first is None:
         return 0, _heads_numbers(rows), False
@@ -123,6 +127,15 @@ def _start(rows: list[Row], wanted: set[str]) -> tuple[int, bool, bool]:
     start = next((at for at in range(top, first) if _is_record(rows[at], rows[first], rows[at + 1 :])), first)
     has_header = start > top and width > 1
     return start - has_header, has_header, True
+
+
+def _is_among_records(rows: list[Row], at: int) -> bool:
+    """A class may be called "mask" or "file". Then like rows lie above it, or other rows have that cell too."""
+    own = rows[at]
+    like = [row for row in rows if _filled(row) == _filled(own) and row != own]
+    named = [place for place, cell in enumerate(own) if conventional(cell)]
+    recurs = bool(named) and all(any(row[place] == own[place] for row in like) for place in named)
+    return recurs or sum(_filled(row) == _filled(own) for row in rows[:at]) > 1
 
 
 def _heads_numbers(rows: list[Row]) -> bool:

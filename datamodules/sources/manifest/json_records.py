@@ -2,21 +2,34 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
 from datamodules.errors import DataError
+from datamodules.sources.arrow import to_arrow
 from datamodules.sources.naming import conventional, is_image_name, split_named
-from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_lines, read_text
+from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_blocks, read_text
 from datamodules.table.fields import IMAGE, LABEL, TEXT
+
+_PLAIN_TYPES = frozenset(["string", "int64", "double", "bool", "null", "list<item: string>", "list<item: int64>"])
 
 
 def read_json(path: Path, encoding: str) -> Iterator[Chunk]:
     if _is_json_lines(path, encoding):
         yield from _read_lines(path, encoding)
         return
-    records = _records(_parse(read_text(path, encoding), path, object_pairs_hook=_without_repeats), path)
+    yield from read_document(_parse(read_text(path, encoding), path, object_pairs_hook=_without_repeats), path)
+
+
+def read_document(document: Any, path: Path | str) -> Iterator[Chunk]:
+    """What a JSON file holds, or the same in Python's own lists and dicts."""
+    records = _records(document, path)
     for start in range(0, len(records), CHUNK_ROWS):
         yield _chunk(records[start : start + CHUNK_ROWS], None, path)
 
@@ -31,24 +44,41 @@ def _is_json_lines(path: Path, encoding: str) -> bool:
 
 
 def _read_lines(path: Path, encoding: str) -> Iterator[Chunk]:
-    lines, first = read_lines(path, encoding), 1
-    while batch := list(islice(lines, CHUNK_ROWS)):
-        numbers: Sequence[int] = range(first, first + len(batch))
-        first += len(batch)
-        try:
-            records = json.loads(
-                f"[{','.join(batch)}]", parse_constant=_missing
-            )  # one call is three times as fast as a call a line
-        except (ValueError, RecursionError):
-            records = []
-        if len(records) != len(batch):
-            numbered = [(number, line) for number, line in zip(numbers, batch, strict=True) if line.strip()]
-            numbers, records = (
-                [number for number, _ in numbered],
-                [_parse(line, path, number) for number, line in numbered],
-            )
-        if records:
-            yield _chunk(records, numbers, path)
+    """Arrow parses a block whose records have the plain types of the block before. Python takes the others."""
+    schema = None
+    for first, block in read_blocks(path, encoding):
+        chunk = (schema and _of_schema(block, first, schema)) or _of_any_shape(block, first, path)
+        if chunk:
+            types = {name: column.type for name, column in chunk.columns.items()}
+            schema = pa.schema(types) if chunk.named and _PLAIN_TYPES.issuperset(map(str, types.values())) else None
+            yield chunk
+
+
+def _of_schema(block: bytes, first: int, schema: pa.Schema) -> Chunk | None:
+    try:
+        table = pyarrow.json.read_json(
+            pa.py_buffer(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    floats = (column for column in table.columns if pa.types.is_floating(column.type))
+    if len(table) != block.count(b"\n") or any(pc.any(pc.invert(pc.is_finite(each))).as_py() for each in floats):
+        return None
+    return Chunk({name: table[name].combine_chunks() for name in schema.names}, first + np.arange(len(table)))
+
+
+def _of_any_shape(block: bytes, first: int, path: Path) -> Chunk | None:
+    lines = {number: line for number, line in enumerate(block.decode().split("\n"), first) if line.strip()}
+    try:  # one call is three times as fast as a call a line
+        records = json.loads(f"[{','.join(lines.values())}]", parse_constant=_missing)
+    except (ValueError, RecursionError):
+        records = []
+    if len(records) != len(lines):
+        records = [_parse(line, path, number) for number, line in lines.items()]
+    return _chunk(records, list(lines), path) if records else None
 
 
 def _parse(text: str, path: Path, line: int | None = None, **options: Any) -> Any:
@@ -75,7 +105,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _records(document: Any, path: Path) -> list[Any]:
+def _records(document: Any, path: Path | str) -> list[Any]:
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or not document:
@@ -108,7 +138,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str) and (is_image_name(value) or ("/" in value and " " not in value))
 
 
-def _from_columns(document: dict[str, Any], path: Path) -> list[Any]:
+def _from_columns(document: dict[str, Any], path: Path | str) -> list[Any]:
     """An object of columns, as pandas writes by default, or else a lone record."""
     if not all(isinstance(value, list | dict) for value in document.values()):
         return [document]
@@ -118,7 +148,7 @@ def _from_columns(document: dict[str, Any], path: Path) -> list[Any]:
     return [{name: column[row] for name, column in zip(document, columns, strict=True)} for row in columns[0]]
 
 
-def _coco(document: dict[str, Any], path: Path) -> list[Any]:
+def _coco(document: dict[str, Any], path: Path | str) -> list[Any]:
     try:
         files = {image["id"]: image["file_name"] for image in document["images"]}
         return [
@@ -129,11 +159,11 @@ def _coco(document: dict[str, Any], path: Path) -> list[Any]:
         raise DataError(f"{path} looks like COCO's captions, but {error} is missing from it.") from None
 
 
-def _chunk(records: list[Any], lines: Sequence[int] | None, path: Path) -> Chunk:
+def _chunk(records: list[Any], lines: Sequence[int] | None, path: Path | str) -> Chunk:
     kinds = set(map(type, records))
     if kinds == {dict}:
         names = dict.fromkeys(chain.from_iterable(records))
-        return Chunk({name: [record.get(name) for record in records] for name in names}, lines)
+        return Chunk({str(name): to_arrow([record.get(name) for record in records]) for name in names}, lines)
     rows = [[record] for record in records] if kinds == {str} else records
     for at, row in enumerate(rows):
         if (
@@ -143,4 +173,6 @@ def _chunk(records: list[Any], lines: Sequence[int] | None, path: Path) -> Chunk
         ):
             where = f"line {lines[at]}" if lines else f"record {at}"
             raise DataError(f"{path}, {where} is not a record like the others: {str(row)[:80]}")
-    return Chunk({str(at): list(column) for at, column in enumerate(zip(*rows, strict=True))}, lines, named=False)
+    return Chunk(
+        {str(at): to_arrow(list(column)) for at, column in enumerate(zip(*rows, strict=True))}, lines, named=False
+    )

@@ -21,6 +21,7 @@ from datamodules.table import Embedded
 from datamodules.table.remote import RemoteParquet
 
 _SMALL = 8 << 20  # bytes; a smaller file is read anew each time
+_NULL = "__HIVE_DEFAULT_PARTITION__"  # in the name of the folder for rows without a value
 
 
 class Parquet(NamedTuple):
@@ -67,10 +68,9 @@ def read_parquet(files: Sequence[File]) -> Parquet:
     added = {name: pa.nulls(len(group_of), pa.binary()) for name in images}
     # A partitioned table keeps a column's values in the names of its folders.
     partitions = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.title)) for file in files]
-    for name in partitions[0].keys() - set(schema.names):
-        added[name] = pa.array([unquote(each.get(name, "")) for each in partitions]).take(
-            np.repeat(range(len(rows)), rows)
-        )
+    for name in sorted({name for each in partitions for name in each} - set(schema.names)):
+        cells = [None if each.get(name, _NULL) == _NULL else unquote(each[name]) for each in partitions]
+        added[name] = pa.array(cells, pa.string()).take(np.repeat(range(len(rows)), rows))
     for name, column in added.items():
         values = values.append_column(name, column) if values.num_columns else pa.table({name: column})
     return Parquet(
@@ -82,7 +82,7 @@ def read_parquet(files: Sequence[File]) -> Parquet:
 
 
 def _open(file: File, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
-    source = file.title if isinstance(file, LocalFile) else pa.PythonFile(file.unbuffered(), "r")
+    source = pa.PythonFile(file.unbuffered(), "r") if isinstance(file, RemoteFile) else file.open()
     return pq.ParquetFile(source, metadata=footer, pre_buffer=False)
 
 
@@ -118,4 +118,13 @@ def _image_hashes(file: RemoteFile, footer: pq.FileMetaData, name: str) -> Hashe
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     """Those that the `datasets` library keeps in the files that it writes."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
+    return {name: names for name, feature in features.items() if (names := _names_in(feature))}
+
+
+def _names_in(feature: object) -> list[str] | None:
+    """Of a ClassLabel, or of a list of them in any of the library's spellings."""
+    if isinstance(feature, list):
+        return _names_in(feature[0])
+    if not isinstance(feature, dict):
+        return None
+    return feature["names"] if feature.get("_type") == "ClassLabel" else _names_in(feature.get("feature"))

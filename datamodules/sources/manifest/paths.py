@@ -1,18 +1,18 @@
 """The paths in a manifest, as people write them."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
-from datamodules.sources import listing
+from datamodules.sources import archives, listing, patterns
 from datamodules.sources.naming import (
     FOLDER_COLUMNS,
     IMAGE_SUFFIXES,
@@ -21,25 +21,61 @@ from datamodules.sources.naming import (
     normalize_name,
     split_hinted,
 )
+from datamodules.system.files import nfc
 from datamodules.table import Files
 from datamodules.table.columns import Arrow
 
 _PATHS_TO_TRY = 20  # a few files may be missing
 
 
+_NUMBERED = rf"(?i)({SUFFIX_PATTERN})#\d+$"
+
+
+def are_numbered(paths: Arrow) -> bool:
+    """Flickr numbers an image's captions, as in "1.jpg#0"."""
+    return (
+        paths.type == pa.string()
+        and _may_have(paths, b"#")
+        and bool(pc.any(pc.match_substring_regex(paths, _NUMBERED)).as_py())
+    )
+
+
+def _may_have(paths: Arrow, text: bytes) -> bool:
+    """A search of all their bytes at once, which is many times faster than one path by path."""
+    return any(
+        text in (chunk.buffers()[2] or pa.py_buffer(b"")).to_pybytes() for chunk in pa.chunked_array(paths).chunks
+    )
+
+
 def tidy(paths: Arrow, start: Path, where: str) -> Arrow:
     """Paths from `start`, with "/", so that ids are the same on every machine. Blanks are null."""
     if pa.types.is_nested(paths.type) or isinstance(paths.type, pa.BaseExtensionType):
         raise DataError(f"{where}: an image is given by one path, not by {paths[0].as_py()!r}.")
-    paths = pc.replace_substring(pc.utf8_trim_whitespace(paths.cast(pa.string())), "\\", "/")
-    if pc.any(pc.match_substring(paths, "://")).as_py():
+    paths = pc.utf8_trim_whitespace(paths.cast(pa.string()))
+    if _may_have(paths, b"\\"):
+        paths = pc.replace_substring(paths, "\\", "/")
+    if _may_have(paths, b"://") and pc.any(pc.match_substring(paths, "://")).as_py():
         raise DataError(f"{where} lists URLs. Download the images first, or pack them into tar shards or Parquet.")
-    if pc.any(pc.match_substring(paths, "#")).as_py():  # Flickr numbers an image's captions
-        paths = pc.replace_substring_regex(paths, rf"(?i)({SUFFIX_PATTERN})#\d+$", r"\1")
+    if are_numbered(paths):
+        paths = pc.replace_substring_regex(paths, _NUMBERED, r"\1")
     for prefix in (f"{start}/", "./"):
         if pc.any(starts := pc.starts_with(paths, prefix)).as_py():
             paths = pc.if_else(starts, pc.utf8_slice_codeunits(paths, len(prefix)), paths)
-    return pc.if_else(pc.equal(paths, ""), None, paths)
+    return pc.if_else(blank, None, paths) if pc.any(blank := pc.equal(paths, "")).as_py() else paths
+
+
+def without_stars(paths: Arrow, start: Path) -> Arrow:
+    """A template such as "part_*/{id}.jpg" leaves the folder open. Each path gets the one that has its file."""
+    first = paths[0].as_py() if len(paths) else None
+    folder = re.match(r".*\*[^/]*/", first or "")
+    if folder is None or archives.is_file(start / first):
+        return paths
+    expression, found = patterns.compiled(folder[0]), {}
+    for name in map(nfc, listing.walk(start)):
+        if (match := expression.match(name)) and found.setdefault(folder[0] + name[match.end() :], name) != name:
+            raise DataError(f"{start / name} is in another of the folders {folder[0]!r} too. Narrow the star.")
+    places = pc.index_in(paths, pa.array(list(found), paths.type))
+    return pc.coalesce(pa.array(list(found.values()), paths.type).take(places), paths)
 
 
 def rebased(paths: Arrow, start: Path, root: Path) -> Arrow:
@@ -52,6 +88,9 @@ def rebased(paths: Arrow, start: Path, root: Path) -> Arrow:
 
 
 def have_suffixes(paths: Arrow) -> bool:
+    first = os.path.splitext(paths[0].as_py() or "")[1] if len(paths) else ""
+    if is_image_name(first) and pc.all(pc.ends_with(paths, first)).as_py():  # as is usual, and quicker to tell
+        return True
     return bool(pc.all(pc.match_substring_regex(paths, f"(?i)({SUFFIX_PATTERN})$")).as_py())
 
 
@@ -68,8 +107,8 @@ def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arr
     endings = ["", *(case(each) for each in IMAGE_SUFFIXES for case in (str.lower, str.upper))] if bare else [""]
 
     def count(folder: Path, tried: Arrow) -> int:
-        names = filter(None, tried.to_pylist()) if folder.is_dir() else ()
-        return sum(any(os.path.isfile(f"{folder / name}{ending}") for ending in endings) for name in names)
+        names = filter(None, tried.to_pylist()) if archives.is_folder(folder) else ()
+        return sum(any(archives.is_file(f"{folder / name}{ending}") for ending in endings) for name in names)
 
     if pc.all(pc.starts_with(first, "/")).as_py() and not count(folders[0], first):
         # Some lists start each path with "/", and mean the root.
@@ -90,34 +129,37 @@ def locate(paths: Arrow, folders: Sequence[Path], bare: bool) -> tuple[Path, Arr
     return max(folders, key=lambda folder: count(folder, first)) if folders[1:] else folders[0], paths
 
 
-def folder_column(columns: Mapping[str, list[Any]], image: str, start: Path) -> str | None:
+def folder_column(columns: Mapping[str, Arrow], image: str, start: Path) -> str | None:
     """The column that has each image's folder, if the first image lies there and not at `start`."""
-    first = str(columns[image][0])
+    first = str(columns[image][0].as_py())
     names = [name for name in columns if name != image and normalize_name(name) in FOLDER_COLUMNS]
     found = (
-        name for name in names if isinstance(folder := columns[name][0], str) and os.path.isfile(start / folder / first)
+        name
+        for name in names
+        if isinstance(folder := columns[name][0].as_py(), str) and archives.is_file(start / folder / first)
     )
-    return None if os.path.isfile(start / first) else next(found, None)
+    return None if archives.is_file(start / first) else next(found, None)
 
 
 def check_some_exist(files: Files) -> None:
     """So that a wrong folder is found at once, and is not taken for so many bad samples."""
     rows = np.unique(np.linspace(0, len(files) - 1, 2 * _PATHS_TO_TRY).astype(int)).tolist()
     names = {row: name for row in rows if (name := files.paths[row].as_py())}
-    if not names or any(os.path.isfile(files.path(row)) for row in names):
+    if not names or any(archives.is_file(files.path(row)) for row in names):
         return
-    row, name = next(iter(names.items()))
     endings = ("", *IMAGE_SUFFIXES)
-    near = (
-        each
-        for each in listing.subfolders(Path(files.root))
-        if any(os.path.isfile(f"{each / name}{end}") for end in endings)
-    )
-    folder = next(near, None)
+
+    def has_most(folder: Path) -> bool:
+        there = (any(archives.is_file(f"{folder / name}{end}") for end in endings) for name in names.values())
+        return next(there) and sum(there) >= 0.9 * (len(names) - 1)
+
+    folders = listing.subfolders(Path(files.root)) if archives.is_folder(files.root) else []
+    folder = next(filter(has_most, folders), None)
     remedy = f'Set root="{folder}"' if folder else "Set root= to the folder that the paths start from"
     raise DataError(
-        f"None of the {len(names)} images that were looked for is there, such as {files.name(row)}. {remedy}. "
-        'Or name another column, as in columns={"image": "photo"}, or "data.image" within a record.'
+        f"None of the {len(names)} images that were looked for is there, such as {files.name(min(names))}. {remedy}. "
+        'Or say how to find them: columns={"image": "photo"} names a column, "data.image" a key within one, and '
+        '"part_*/{id}.jpg" makes a path of one.'
     )
 
 
@@ -127,7 +169,7 @@ def with_suffixes(files: Files) -> Files:
     @cache
     def by_stem(folder: Path) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in filter(is_image_name, listing.walk(folder, deep=False) if folder.is_dir() else ()):
+        for name in filter(is_image_name, listing.walk(folder, deep=False) if archives.is_folder(folder) else ()):
             found.setdefault(os.path.splitext(name)[0], []).append(name)
         return found
 

@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,10 +17,11 @@ import xxhash
 
 from datamodules.errors import DataError
 from datamodules.sources.index import derived
-from datamodules.sources.listing import is_junk_file
+from datamodules.sources.naming import is_junk_file
 from datamodules.system.files import nfc
 from datamodules.system.storage import File, LocalFile, RemoteFile
 from datamodules.table.images import MAX_FILE_BYTES
+from datamodules.table.spans import MAX_INFLATED_BYTES, past_the_limit, without_gz
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -50,11 +52,34 @@ def seekable(file: File) -> File:
     def unpack(out: BinaryIO) -> None:
         try:
             with file.open() as opened, opener(opened) as plain:
+                _check_sizes(_Copied(plain, out), file.title)
                 shutil.copyfileobj(plain, out)
         except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise DataError(f"{file.title} is damaged or cut off: {error}. Fetch it again.") from None
 
     return derived(file, "unpacked", unpack, in_use_for=timedelta(weeks=1))
+
+
+class _Copied(NamedTuple):
+    """Writes out all that is read through it."""
+
+    source: BinaryIO
+    out: BinaryIO
+
+    def read(self, size: int) -> bytes:
+        data = self.source.read(size)
+        self.out.write(data)
+        return data
+
+
+def _check_sizes(stream: Any, title: str) -> None:
+    """Each member's, before it is unpacked. Damage is for `members` to word."""
+    with suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True) as archive:
+        for info in iter(archive.next, None):
+            if info.size > MAX_INFLATED_BYTES:
+                raise DataError(
+                    f"{title}, member {info.name}: {past_the_limit(MAX_INFLATED_BYTES)}. Unpack the archive."
+                )
 
 
 def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Member]:
@@ -68,7 +93,7 @@ def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Memb
             name = nfc(posixpath.normpath(info.name.replace("\\", "/")).lstrip("/"))
             if info.isdir() or any(is_junk_file(part) for part in name.split("/") if part != ".."):
                 continue
-            is_text = name.rpartition(".")[2].lower() in text_suffixes
+            is_text = without_gz(name).rpartition(".")[2].lower() in text_suffixes
             if info.size >= (MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES) or info.issparse():
                 limit = MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES
                 raise DataError(f"{title}, member {name} is sparse, or past the limit of {limit >> 20:,} MiB.")

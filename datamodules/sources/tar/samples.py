@@ -11,10 +11,11 @@ import pyarrow as pa
 from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow
 from datamodules.sources.naming import ColumnMap, conventional, is_image_name, names_of, normalize_name
-from datamodules.sources.tar.members import Member, members
+from datamodules.sources.tar.members import MAX_TEXT_BYTES, Member, members
 from datamodules.sources.text import prompt_text
 from datamodules.system.storage import File
 from datamodules.table.fields import CONDITIONING, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT
+from datamodules.table.spans import gunzipped, without_gz
 
 KEY, PROBLEM = "key of the sample", "problem with the sample"
 SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64(), "checksum": pa.uint64()})
@@ -23,12 +24,16 @@ _PAIR = {"source": CONDITIONING, "target": IMAGE}
 _DOCUMENTS = ("readme", "license", "licence", "changelog", "metadata", "meta", "classes", "stats", "sizes")
 
 
-def samples_in(file: File, title: str, columns: ColumnMap) -> pa.Table:
-    mapped = {str(suffix).lower().lstrip("."): field for field, suffix in columns.items() if suffix is not None}
+def samples_in(file: File, title: str, columns: ColumnMap, pattern: str | None) -> pa.Table:
+    mapped = {
+        str(suffix).lower().lstrip(".").removesuffix(".gz"): field
+        for field, suffix in columns.items()
+        if suffix is not None
+    }
     as_text = {"json", *names_of(LABEL), *names_of(TEXT), *(each for each in mapped if mapped[each] in (LABEL, TEXT))}
     found = members(file, title, as_text)
-    keys_and_suffixes = _keys_and_suffixes([member.name for member in found], mapped)
-    if IMAGE not in columns:
+    keys_and_suffixes = _keys_and_suffixes([without_gz(member.name) for member in found], mapped)
+    if IMAGE not in columns and pattern is None:
         _check_numbered_images(keys_and_suffixes, title)
     field_of = _fields({suffix for _, suffix in keys_and_suffixes}, mapped, columns)
 
@@ -55,44 +60,57 @@ def samples_in(file: File, title: str, columns: ColumnMap) -> pa.Table:
 
 
 def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[str, str]]:
-    """The suffix is the last extension, or else two if the first of them names a field, as in "7.mask.png".
+    """A key ends at the first dot of a file's name, as WebDataset has it, wherever anything bears that out.
 
-    Taking all from the first dot, as the `webdataset` library does, would merge "cat.1.jpg" and "cat.2.jpg".
+    Otherwise the dots belong to the key, or "cat.1.jpg" and "cat.2.jpg" would be one sample.
     """
-    splits = [posixpath.splitext(name) for name in names]
-    inner = [posixpath.splitext(stem) for stem, _ in splits]
-    stems, short_keys = {stem for stem, _ in splits}, {key for key, _ in inner}
-    spread = Counter(word + last for (_, word), (_, last) in zip(inner, splits, strict=True))
+    stems = {posixpath.splitext(name)[0] for name in names}
+    firsts = [_at_first_dot(name) for name in names]
+    keys, spread = {key for key, _ in firsts}, Counter(suffix for _, suffix in firsts)
     result = []
-    for (stem, last), (key, word) in zip(splits, inner, strict=True):
-        double = (word + last)[1:].lower()
-        is_shared = word[1:2].isalpha() and (key in stems or spread[word + last] >= len(short_keys) > 1)
+    for name, (key, suffix) in zip(names, firsts, strict=True):
+        stem, last = posixpath.splitext(name)
+        inner, word = posixpath.splitext(stem)
+        double, is_word = (word + last)[1:].lower(), word[1:2].isalpha()
         if is_image_name(word):  # as in "7.jpg.txt"
-            result.append((key, last[1:].lower()))
-        elif word and (
-            double in mapped or word[1:].lower() in (*mapped, *_PAIR) or conventional(word[1:]) or is_shared
+            result.append((inner, last[1:].lower()))
+        elif suffix in mapped and "." in suffix:
+            result.append((key, suffix))
+        elif (
+            double in mapped
+            or word[1:].lower() in (*mapped, *_PAIR)
+            or conventional(word[1:])
+            or (is_word and inner in stems)
         ):
-            result.append((key, double))
+            result.append((inner, double) if word else (stem, last[1:].lower()))
+        elif key in stems or (suffix[:1].isalpha() and spread[suffix] >= len(keys) > 1):
+            result.append((key, suffix))
         else:
             result.append((stem, last[1:].lower()))
     return result
 
 
+def _at_first_dot(name: str) -> tuple[str, str]:
+    folder, slash, own = name.rpartition("/")
+    key, _, suffix = own.partition(".")
+    return folder + slash + key, suffix.lower()
+
+
 def _check_numbered_images(keys_and_suffixes: list[tuple[str, str]], title: str) -> None:
-    """ "7.0.png" and "7.1.png" are two samples to us, and one to the `webdataset` library."""
-    numbers: dict[str, set[str]] = {}
+    """ "7.0.png" and "7.1.png", with nothing else to go by, are two samples or one."""
+    numbers: dict[str, list[str]] = {}
     for key, suffix in keys_and_suffixes:
         head, _, number = key.rpartition(".")
         if not (head and number.isdigit() and is_image_name(f".{suffix}")):
             return
-        numbers.setdefault(head, set()).add(f"{number}.{suffix}")
-    first, *others = numbers.values() or [set[str]()]
-    if len(first) > 1 and others and all(each == first for each in others):
-        raise DataError(
-            f"{title}: {summarize(sorted(first))} of {min(numbers)} could be several samples or one. Set "
-            f'columns={{"image": "{min(first).partition(".")[2]}"}} for several, '
-            f'or name each, as in {{"image": "{min(first)}"}}.'
-        )
+        numbers.setdefault(head, []).append(f"{number}.{suffix}")
+    for head, own in numbers.items():
+        if len(own) > 1:
+            raise DataError(
+                f"{title}: {summarize(sorted(own))} of {head} could be several samples or one. Set "
+                f'columns={{"image": "{min(own).partition(".")[2]}"}} for several, '
+                f'or name each, as in {{"image": "{min(own)}"}}.'
+            )
 
 
 def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: ColumnMap) -> dict[str, str]:
@@ -122,9 +140,10 @@ def _fields(suffixes: set[str], mapped: Mapping[str, str], columns: ColumnMap) -
 def _value(member: Member, field: str, suffix: str) -> Any:
     if member.text is None:
         return member
-    content = member.text.decode("utf-8-sig")
+    is_gzipped = without_gz(member.name) != member.name
+    content = (gunzipped(member.text, MAX_TEXT_BYTES) if is_gzipped else member.text).decode("utf-8-sig")
     if field == TEXT:
-        return prompt_text(content, member.name)
+        return prompt_text(content, without_gz(member.name))
     return json.loads(content) if suffix.endswith("json") else content.removesuffix("\n").removesuffix("\r")
 
 

@@ -14,15 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
-from datamodules.sources import arrow
+from datamodules.sources import arrow, patterns
 from datamodules.sources.index import indexed
-from datamodules.sources.naming import ColumnMap
+from datamodules.sources.selection import Selection
 from datamodules.sources.tar.members import seekable
 from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
 from datamodules.system.progress import track
 from datamodules.system.storage import File, NotFoundError, RefusedError, RemoteFile
 from datamodules.table import Column, Numbers, Spans, Table, Values
-from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table.fields import IMAGE, LABEL, TEXT
 from datamodules.table.remote import RemoteSpans
 from datamodules.table.skipped import Skipped
 
@@ -33,14 +33,14 @@ SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 PACK_NOTE = "datamodules-pack.json"
 
 
-def index_shards(shards: Sequence[File], columns: ColumnMap | None) -> list[tuple[File, pa.Table]]:
+def index_shards(shards: Sequence[File], selection: Selection) -> list[tuple[File, pa.Table]]:
     """For each shard, the file to read it from, and a row for each of its samples."""
     with ThreadPoolExecutor(8) as pool:
-        return list(track(pool.map(partial(_index, columns=columns), shards), "Indexing shards", len(shards)))
+        return list(track(pool.map(partial(_index, selection=selection), shards), "Indexing shards", len(shards)))
 
 
-def read_shards(shards: Sequence[File], folder: str, split: str, columns: ColumnMap | None, skipped: Skipped) -> Table:
-    files, parts = zip(*index_shards(shards, columns), strict=True)
+def read_shards(shards: Sequence[File], folder: str, split: str, selection: Selection, skipped: Skipped) -> Table:
+    files, parts = zip(*index_shards(shards, selection), strict=True)
     remote = [file for file in files if isinstance(file, RemoteFile)]
     if remote and len(remote) < len(files):
         raise DataError("Give shards that are all local or compressed, or else all remote and plain.")
@@ -53,31 +53,50 @@ def read_shards(shards: Sequence[File], folder: str, split: str, columns: Column
     present = [
         name for name in table.column_names if name not in (KEY, PROBLEM) and table[name].null_count < len(table)
     ]
-    for field, suffix in {IMAGE: "an image's suffix", **(columns or {})}.items():
+    for field, suffix in {IMAGE: "an image's suffix", **selection.columns}.items():
         if suffix is not None and field not in present and (field == IMAGE or split in ("train", "val")):
             raise DataError(
                 f"{summarize(titles)} has no members with {suffix!r}, only {summarize(present, 20)}. Set columns=."
             )
+    values = {
+        name: arrow.column_of(name, table[name], titles[0], "", ()) for name in present if table[name].type != SPAN
+    }
+    if selection.pattern is not None:
+        values |= patterns.columns_from(
+            pc.struct_field(table[IMAGE], "member").to_pylist(), selection.pattern, titles[0]
+        )
+    passing = selection.kept_rows(values, split, summarize(titles))
+    kept = np.arange(len(table)) if passing is None else passing
     problems = {row: table[PROBLEM][row].as_py() for row in np.flatnonzero(table[PROBLEM].is_valid()).tolist()}
-    for field in (field for field in (*IMAGE_FIELDS, TEXT) if field in present):
+    for field in (field for field in (*selection.stored, TEXT) if field in present):
         problems = dict.fromkeys(np.flatnonzero(table[field].is_null()).tolist(), f"the {field} is missing") | problems
-    for row, problem in sorted(problems.items()):
-        skipped.reject(names[row].as_py(), f"{titles[shard_of[row]]}, sample {table[KEY][row].as_py()}: {problem}")
-    if problems:
-        kept = np.delete(np.arange(len(table)), list(problems))
+    for row in np.intersect1d(kept, list(problems)).astype(np.int64).tolist() if problems else ():
+        skipped.reject(
+            names[row].as_py(), f"{titles[shard_of[row]]}, sample {table[KEY][row].as_py()}: {problems[row]}"
+        )
+    kept = kept[~np.isin(kept, list(problems))]
+    log.info(
+        "Read %d of the %d samples in %s, with %s.",
+        len(kept),
+        len(table),
+        summarize(titles, 1),
+        summarize([*present, *values.keys() - present], 20),
+    )
+    if len(kept) < len(table):
+        values = {name: column.gather(kept) for name, column in values.items()}
         table, names, shard_of = table.take(kept), names.take(kept), shard_of[kept]
 
     made: dict[str, Column] = {}
     for name in present:
-        if table[name].type != SPAN:
-            made[name] = arrow.column_of(name, table[name], titles[0], "")
-        elif name in IMAGE_FIELDS or not remote:
+        if name in values:
+            made[name] = values[name]
+        elif name in selection.stored or not remote:
             members, *numbers = table[name].flatten()
             offsets, sizes, checksums = (np.asarray(each.fill_null(0)) for each in numbers)
             # A shard holds an image once for each of its captions, and a split must keep those together.
             spans = Spans(files, titles, shard_of, offsets, sizes, members, checksums if TEXT in present else None)
             made[name] = RemoteSpans(spans, remote, checksums) if remote else spans
-    return _as_packed(arrow.sample_table(made, names), shards)
+    return _as_packed(arrow.sample_table(made | values, names), shards)
 
 
 def _as_packed(table: Table, shards: Sequence[File]) -> Table:
@@ -94,6 +113,10 @@ def _as_packed(table: Table, shards: Sequence[File]) -> Table:
     return table
 
 
+def is_packed(shard: File) -> bool:
+    return bool(_pack_note(shard))
+
+
 def _pack_note(shard: File) -> dict[str, Any]:
     try:
         with shard.beside(PACK_NOTE).open() as file:
@@ -108,7 +131,7 @@ def _pack_note(shard: File) -> dict[str, Any]:
     return note if posixpath.basename(shard.title) in note.get("shards", ()) else {}
 
 
-def _index(shard: File, columns: ColumnMap | None) -> tuple[File, pa.Table]:
-    file = seekable(shard)
-    (table,) = indexed(shard, ("samples", columns), lambda: [samples_in(file, shard.title, columns or {})])
+def _index(shard: File, selection: Selection) -> tuple[File, pa.Table]:
+    file, purpose = seekable(shard), ("samples", selection.columns, selection.pattern is None)
+    (table,) = indexed(shard, purpose, lambda: [samples_in(file, shard.title, selection.columns, selection.pattern)])
     return file, table

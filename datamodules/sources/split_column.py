@@ -1,6 +1,6 @@
-"""A manifest's column that says which split each row is in."""
+"""The column that says which split each row is in."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,31 @@ from datamodules.sources.naming import is_split_column, normalize_name, split_na
 from datamodules.table import JsonValues, Table, Values
 from datamodules.table.columns import Arrow, without_dictionary
 from datamodules.table.fields import ID, LABEL, TEXT
+from datamodules.table.split import Role
 
 _REMEDY = 'set columns={"split": None} to use all the rows for training'
 _CELLS_TO_LOOK_AT, _MOST_SPLITS = 100, 6
 
 
-def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str, Table]:
+def with_own_splits(
+    tables: Mapping[str, Table],
+    columns: Mapping[str, Any],
+    split_values: Mapping[Any, str] | None,
+    others: Collection[str],
+) -> dict[str, Table]:
+    """With the rows of train that a column holds out. `others` are the splits that were given other data."""
+    if "train" not in tables or columns.get("split", "") is None:
+        return dict(tables)
+    own = _own_splits(tables["train"], split_values)
+    if twice := [Role.of(split) for split in others if Role.of(split) in own]:
+        raise DataError(
+            f"The split column of train has {twice[0]} rows, but {twice[0]} has data of its own. "
+            f'Leave {twice[0]}= out, or set columns={{"split": None}} to use all the rows for training.'
+        )
+    return {split: table for split, table in tables.items() if split != "train"} | own
+
+
+def _own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str, Table]:
     """The rows of each split, if a column named "split" parts them."""
     name = next((name for name in table.columns if normalize_name(name) == "split"), None)
     if name is None or not isinstance(column := table.columns[name], Values) or pa.types.is_nested(column.array.type):
@@ -39,7 +58,10 @@ def own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str
 def _check_no_other(table: Table) -> None:
     """Rows that a column of another name holds out would be trained on."""
     for name, column in table.columns.items():
-        if name in (ID, LABEL, TEXT) or not isinstance(column, Values) or isinstance(column, JsonValues):
+        if name in (ID, LABEL, TEXT) or not isinstance(column, Values):
+            continue
+        if isinstance(column, JsonValues) or pa.types.is_struct(column.array.type):
+            _check_no_key(name, column)
             continue
         if pa.types.is_nested(column.array.type) or len(_distinct(column.array[:_CELLS_TO_LOOK_AT])) > _MOST_SPLITS:
             continue
@@ -51,6 +73,21 @@ def _check_no_other(table: Table) -> None:
                 f"The column {name!r} has {summarize(values)}, so it seems to name the splits. "
                 f'Use it with columns={{"split": "{name}"}}{more}, or {_REMEDY}.'
             )
+
+
+def _check_no_key(name: str, records: Values) -> None:
+    some = records.take(np.unique(np.linspace(0, len(records) - 1, _CELLS_TO_LOOK_AT).astype(np.int64)))
+    written = {
+        (key, split)
+        for record in some
+        for key, value in (record.items() if isinstance(record, dict) else ())
+        if normalize_name(key) == "split" and (split := split_named(str(value)))
+    }
+    if len(written) > 1:
+        raise DataError(
+            f'The records of {name!r} name splits. Use those with columns={{"split": "{name}.{min(written)[0]}"}}, '
+            f"or {_REMEDY}."
+        )
 
 
 def _distinct(array: Arrow) -> list[Any]:

@@ -1,0 +1,68 @@
+"""`loader=`: the user's function in place of our decoding, for images that are more than 8-bit RGB."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torchvision import tv_tensors
+
+from datamodules.decode.masks import MaskFormat
+from datamodules.errors import OptionError
+from datamodules.kernel.passes import Pass
+from datamodules.kernel.steps import Form, Output
+from datamodules.options import Options
+from datamodules.table import Arrays, ImageColumn, Items, Stream, Table
+from datamodules.table.fields import IMAGE, ITEM, Kind
+from datamodules.transforms.stages import to_tensor
+
+
+def with_loader(data: Table | Stream, options: Options) -> Table | Stream:
+    loader, mask_format = options.loader, MaskFormat.of(options)
+    kinds = {name: Kind(kind) for name, kind in (options.kinds or {}).items()}
+    if loader is None:
+        return data
+    convert = partial(_loaded, loader=loader, mask_format=mask_format, kinds=kinds)
+    if isinstance(data, Table):
+        return convert(data)
+    return replace(data, table=partial(_chained, data.table, convert), template=convert(data.template))
+
+
+def _chained(make: Callable[..., Table], convert: Callable[[Table], Table], *items: Any) -> Table:
+    return convert(make(*items))
+
+
+def _loaded(table: Table, loader: Callable[[Any], Any], mask_format: MaskFormat, kinds: Mapping[str, Kind]) -> Table:
+    table = replace(table, kinds={**table.kinds, **kinds})
+    image = table.images.get(IMAGE)
+    if image is None or isinstance(image, Arrays):
+        raise OptionError("loader has no effect on this data, whose images are not files or bytes. Leave it out.")
+    own = {name: table.fields[name].kind for name in table.images}
+    items = Items(_Loaded(table.images, own, loader, mask_format), "loader", image.name, function=loader)
+    columns = {name: column for name, column in table.columns.items() if name not in own}
+    return replace(table, columns={**columns, ITEM: items}, originals=image, kinds={**table.kinds, **own})
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """Masks stay ours to decode, and become torchvision's type, which its v2 transforms move with the image."""
+
+    columns: Mapping[str, ImageColumn]
+    kinds: Mapping[str, Kind]
+    loader: Callable[[Any], Any]
+    mask_format: MaskFormat
+
+    def __len__(self) -> int:
+        return len(self.columns[IMAGE])
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {
+            name: self._mask(column.read(row))
+            if self.kinds[name] is Kind.MASK
+            else self.loader(column.local_path(row) or io.BytesIO(column.read(row)))
+            for name, column in self.columns.items()
+        }
+
+    def _mask(self, data: bytes) -> tv_tensors.Mask:
+        return tv_tensors.Mask(to_tensor(self.mask_format.decode(data), Pass((), Output(Form.IDS))))
