@@ -13,6 +13,7 @@ from datamodules.labels.classes import class_map, numbers_below, renumber
 from datamodules.labels.raw_labels import RawLabels, names_in
 from datamodules.options import LabelType
 from datamodules.table import Column, MultiHot, Numbers, Table, Values
+from datamodules.table.columns import ClassIndices
 from datamodules.table.fields import LABEL
 from datamodules.table.skipped import Skipped
 
@@ -108,7 +109,7 @@ def _encode(
 def _indices(column: RawLabels, index: Mapping[str, int], multi_hot_width: int | None) -> Column:
     numbers = [[index[name] for name in names_in(label)] for label in column.labels]
     if multi_hot_width is None:
-        return Numbers(np.array([each[0] if each else 0 for each in numbers], np.int64)[column.codes])
+        return ClassIndices(np.array([each[0] if each else 0 for each in numbers], np.int32)[column.codes])
     rows = pa.array(numbers, pa.large_list(pa.int64())).take(column.codes)
     return MultiHot(rows.offsets.to_numpy(), rows.values.to_numpy(), multi_hot_width)
 

@@ -43,11 +43,11 @@ class RawLabels(NamedTuple):
         if isinstance(column, JsonValues) or pa.types.is_nested(array.type):
             values, codes = column.take(np.arange(len(column))), np.arange(len(column))
         else:
-            array = without_dictionary(array)
-            distinct = pc.unique(array)
+            parts = list(in_parts(len(array))) or [slice(0, 0)]
+            distinct = pc.unique(pa.chunked_array([pc.unique(without_dictionary(array[part])) for part in parts]))
             values, codes = distinct.to_pylist(), np.empty(len(array), np.int32)
-            for part in in_parts(len(array)):
-                codes[part] = pc.index_in(array[part], distinct)
+            for part in parts:
+                codes[part] = pc.index_in(without_dictionary(array[part]), distinct)
         cells = {value.strip() for value in values if isinstance(value, str)} - {""}
         in_lists = label_type != "class" and not cells <= set(classes) and (label_type or _are_lists(cells))
         labels = [_label(_unprinted(value) if in_lists else value) for value in values]

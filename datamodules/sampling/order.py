@@ -13,7 +13,7 @@ from datamodules.sampling.blocks import Blocks
 from datamodules.sampling.buckets import batch_by_bucket
 from datamodules.sampling.steps import Batching, Steps, even_steps, given_steps, too_few
 from datamodules.system.hashing import digest
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, compact
 
 Draw = Callable[[int, int], tuple[Rows, Rows | None]]  # from seed and epoch to indices, and cuts if they are batched
 
@@ -81,7 +81,10 @@ class Order:
         if self.only is not None:
             return self.only
         if self.weights is None:
-            return random.permutation(self.size) if self.shuffle else np.arange(self.size)
+            indices = compact(np.arange(self.size))
+            if self.shuffle:
+                random.shuffle(indices)
+            return indices
         # One draw from each of `size` equal slices of the total weight: the same odds as independent draws, but a
         # sample comes up about as often as its weight says in every epoch, not just on average.
         bounds = self.weights.cumsum()

@@ -79,6 +79,8 @@ def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
             kinds.setdefault(field.name, set()).update(() if pa.types.is_null(field.type) else [field.type])
     for name, types in kinds.items():
         numeric = all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in types)
+        if len(types) > 1 and any(map(pa.types.is_dictionary, types)):
+            return concatenate([_decoded(table, name) for table in tables])
         if len(types) > 1 and not numeric and not types <= {pa.string(), pa.large_string()}:
             tables = [_with_json(table, name) for table in tables]
     return pa.concat_tables(tables, promote_options="permissive")
@@ -191,6 +193,12 @@ def _text(value: Any) -> str | None:
 def _as_json(values: Iterable[Any]) -> pa.Array:
     texts = [None if value is None else json.dumps(value, default=str) for value in values]
     return pa.ExtensionArray.from_storage(_JSON, pa.array(texts, pa.string()))
+
+
+def _decoded(table: pa.Table, name: str) -> pa.Table:
+    if name not in table.column_names:
+        return table
+    return table.set_column(table.column_names.index(name), name, without_dictionary(table[name]))
 
 
 def _with_json(table: pa.Table, name: str) -> pa.Table:

@@ -169,8 +169,10 @@ class _Units:
             if from_back:
                 np.subtract(1, share, out=share)
             share[~free] = np.inf
-            most = min(count, int(free.sum()))
-            candidates = np.flatnonzero(share <= np.partition(share, most - 1)[most - 1]) if most else np.arange(0)
+            most, bound = min(count, int(free.sum())), count / len(free)
+            while np.count_nonzero(share <= bound) < most:  # which spares sorting all of a large table
+                bound *= 1.25
+            candidates = np.flatnonzero(share <= bound)
             candidates = candidates[np.argsort(share[candidates], kind="stable")]
             sizes = self.sizes[candidates]
             taken[candidates[: max(1, int(np.searchsorted(sizes.cumsum() - sizes / 2, count)))]] = True

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -20,8 +20,14 @@ _PART = 1 << 18
 
 
 def in_parts(count: int) -> Iterator[slice]:
-    """Working in parts replacements large tables their temporary arrays."""
+    """Working in parts spares large tables their temporary arrays."""
     return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
+
+
+def compact(rows: Rows) -> Rows:
+    """In half the memory, for indices that are kept. Those of a batch are made 64 bits wide again."""
+    narrow: Any = rows.astype(np.int32) if rows.max(initial=0) < 1 << 31 else rows
+    return cast(Rows, narrow)
 
 
 class Column(ABC):
@@ -78,6 +84,13 @@ class Numbers(Column):
         content = np.ascontiguousarray(self.array)
         kind = pa.binary(content.nbytes // max(1, len(content)))
         return hash_strings(pa.Array.from_buffers(kind, len(content), [None, pa.py_buffer(content)]))
+
+
+class ClassIndices(Numbers):
+    """Kept compact, and given as int64."""
+
+    def take(self, rows: Rows) -> Rows:
+        return self.array[rows].astype(np.int64)
 
 
 @dataclass(eq=False)

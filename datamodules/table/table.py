@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.system.hashing import Hashes, has_repeats
-from datamodules.table.columns import Arrow, Column, Items, Numbers, Rows, Values, as_text
+from datamodules.table.columns import Arrow, ClassIndices, Column, Items, Numbers, Rows, Values, as_text, compact
 from datamodules.table.fields import ID, IMAGE, ITEM, KIND_BY_NAME, LABEL, PART, Field, Kind
 from datamodules.table.images import ImageColumn
 
@@ -52,10 +52,10 @@ class Table:
         return len(self.columns[ID] if self.rows is None else self.rows)
 
     def rows_at(self, indices: Rows) -> Rows:
-        return indices if self.rows is None else self.rows[indices]
+        return np.asarray(indices if self.rows is None else self.rows[indices], np.int64)
 
     def select(self, indices: Rows) -> "Table":
-        return replace(self, rows=self.rows_at(indices))
+        return replace(self, rows=compact(self.rows_at(indices)))
 
     def with_column(self, name: str, column: Column | None) -> "Table":
         columns = {**self.columns, name: column}
@@ -151,7 +151,7 @@ def concatenate(parts: Mapping[int, Table]) -> Table:
     }
     labels = [each for part in parts.values() if (each := part.class_indices) is not None]
     if len(labels) == len(parts):
-        columns[LABEL] = Numbers(np.concatenate(labels))
+        columns[LABEL] = ClassIndices(np.concatenate(labels))
     leaves = {f"{number}/{prefix}": leaf for number, part in parts.items() for prefix, leaf in part.leaves.items()}
     return Table(columns, next(iter(parts.values())).classes, parts=leaves)
 

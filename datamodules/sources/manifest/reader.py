@@ -197,7 +197,7 @@ class Manifest:
         if self.records is not None or file.size < _SMALL:
             return read()
         purpose = self.root, self._columns, self.selection.stored, self.split, self.encoding, self.has_labels
-        return indexed(file, purpose, read)
+        return indexed(file, purpose, lambda: map(_with_coded_labels, read()))
 
     def _chunks(self, path: Path) -> Iterator[Chunk]:
         if self.records is not None:
@@ -303,6 +303,15 @@ def _with_captions_aside(columns: dict[str, Column]) -> dict[str, Column]:
     first = np.array([each[0] for each in rows.values()])
     lists = Values(pa.array([[captions[row] for row in each] for each in rows.values()]))
     return {name: column.gather(first) for name, column in others.items()} | {"source_text": lists}
+
+
+def _with_coded_labels(table: pa.Table) -> pa.Table:
+    """Each name is kept once, which makes the index of a large manifest a quarter smaller."""
+    if LABEL not in table.column_names or not is_text(table[LABEL]):
+        return table
+    coded = table[LABEL].combine_chunks().dictionary_encode()
+    kind = pa.dictionary(pa.int16() if len(coded.dictionary) < 1 << 15 else pa.int32(), pa.string())
+    return table.set_column(table.column_names.index(LABEL), LABEL, coded.cast(kind))
 
 
 def _cut(array: Arrow, sizes: Sequence[int]) -> list[Arrow]:
