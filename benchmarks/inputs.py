@@ -65,6 +65,43 @@ class Inputs:
         _copies(self._files("coco-captions/val2017/*.jpg"), 1000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 
     @made_once
+    def objects(self, out: Path) -> None:
+        """The same images and boxes in COCO's format and in YOLO's. The peers cannot load an image without boxes."""
+        source = self.samples / "coco-objects"
+        document = json.loads((source / "annotations/instances_val2017.json").read_text())
+        index = {each["id"]: at for at, each in enumerate(document["categories"])}
+        by_image = {
+            each["id"]: [one for one in document["annotations"] if one["image_id"] == each["id"] and not one["iscrowd"]]
+            for each in document["images"]
+        }
+        chosen = list(islice(cycle(each for each in document["images"] if by_image[each["id"]]), 480))
+        _copies(
+            [source / "val2017" / each["file_name"] for each in chosen], len(chosen), lambda n: out / f"images/{n}.jpg"
+        )
+        (out / "labels").mkdir()
+        annotations = []
+        for number, image in enumerate(chosen):
+            size, lines = np.array([image["width"], image["height"]] * 2), []
+            for each in by_image[image["id"]]:
+                x, y, width, height = each["bbox"]
+                lines.append(
+                    " ".join(
+                        map(
+                            str,
+                            [
+                                index[each["category_id"]],
+                                *(np.array([x + width / 2, y + height / 2, width, height]) / size).round(6),
+                            ],
+                        )
+                    )
+                )
+                annotations.append({**each, "id": len(annotations), "image_id": number})
+            (out / f"labels/{number}.txt").write_text("\n".join(lines))
+        images = [{**each, "id": number, "file_name": f"{number}.jpg"} for number, each in enumerate(chosen)]
+        (out / "objects.json").write_text(json.dumps({**document, "images": images, "annotations": annotations}))
+        (out / "classes.txt").write_text("\n".join(each["name"] for each in document["categories"]))
+
+    @made_once
     def small_jpegs(self, out: Path) -> None:
         _copies(self._files("cifar10-jpg/*/*/*.jpg"), 20_000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 

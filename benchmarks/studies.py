@@ -20,7 +20,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import datamodules as dms
-from benchmarks import peers, recipes
+from benchmarks import detection, peers, recipes
 from benchmarks.inputs import Inputs
 from benchmarks.measure import isolated, memory
 from benchmarks.workloads import SMALL, TRAIN
@@ -71,6 +71,20 @@ def large_manifests(inputs: Inputs) -> None:
                 )
             first, later = (isolated(partial(_first_batch, partial(dms.ManifestDataModule, file))) for _ in range(2))
             print(f"{count:>10,} rows of {suffix}: first run {first}; later runs {later}", flush=True)
+
+
+@study
+def large_coco(inputs: Inputs) -> None:
+    source, file = inputs.samples / "coco-objects", inputs.scratch / "train2017.json"
+    detection.write_coco_sized(file, source / "annotations/instances_val2017.json")
+
+    def set_up() -> str:
+        before, start = psutil.Process().memory_info().rss, time.perf_counter()
+        dms.DetectionDataModule(file, root=source / "val2017").setup()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return f"{time.perf_counter() - start:.1f} s, {(peak - before) / 1e6:,.0f} MB"
+
+    print(f"{file.stat().st_size / 1e6:.0f} MB: first setup {isolated(set_up)}; later {isolated(set_up)}", flush=True)
 
 
 @study

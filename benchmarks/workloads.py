@@ -13,7 +13,7 @@ from torchvision.datasets import MNIST, ImageFolder
 from torchvision.transforms import v2
 
 import datamodules as dms
-from benchmarks import peers, recipes
+from benchmarks import detection, peers, recipes
 from benchmarks.inputs import Inputs
 from benchmarks.peers import MEAN, STD
 from benchmarks.s3 import distant_bucket
@@ -150,6 +150,24 @@ def segmentation(inputs: Inputs) -> Contenders:
     transform = v2.Compose([v2.RandomResizedCrop(320, (0.5, 1.0)), v2.RandomHorizontalFlip(), *floats])
     contenders = ours(dms.PairedImageDataModule, inputs.segmentation, train_transform=transform, batch_size=16)
     return contenders | {"stock": partial(peers.stock_segmentation, inputs.segmentation, transform, 16)}
+
+
+@workload
+def rt_detr(inputs: Inputs) -> Contenders:
+    root = inputs.objects
+    contenders = ours(dms.DetectionDataModule, root / "objects.json", train_transform=detection.rt_detr(), batch_size=8)
+    return contenders | {
+        name: partial(detection.coco_detection, root, 8, name == "on tensors") for name in ("on PIL", "on tensors")
+    }
+
+
+@workload
+def mosaic(inputs: Inputs) -> Contenders:
+    root, options = inputs.objects, {"train_transform": detection.mosaic(), "target_format": "yolo", "batch_size": 16}
+    contenders = ours(dms.DetectionDataModule, root / "images", **options)
+    return contenders | {
+        name: partial(detection.ultralytics, root, 16, "RAM" in name) for name in ("Ultralytics", "in RAM")
+    }
 
 
 @workload

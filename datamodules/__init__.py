@@ -4,6 +4,7 @@ from datamodules import collate
 from datamodules.errors import DataError, DataModulesError, OptionError, ResumeError, WorkerError
 from datamodules.modules.base import DataModule
 from datamodules.modules.dataset import DatasetDataModule
+from datamodules.modules.detection import DetectionDataModule
 from datamodules.modules.huggingface import HuggingFaceDataModule
 from datamodules.modules.image_folder import ImageFolderDataModule
 from datamodules.modules.manifest import ManifestDataModule
@@ -15,6 +16,7 @@ from datamodules.modules.webdataset import WebDatasetDataModule
 from datamodules.system.progress import show_log
 from datamodules.training.predictions import PredictionWriter
 from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.transforms.letterbox import Letterbox, Mosaic
 from datamodules.transforms.views import Views
 
 __all__ = [
@@ -23,10 +25,13 @@ __all__ = [
     "DataModulesError",
     "DatasetDataModule",
     "DefaultRecipe",
+    "DetectionDataModule",
     "HuggingFaceDataModule",
     "ImageFolderDataModule",
+    "Letterbox",
     "ManifestDataModule",
     "MixedDataModule",
+    "Mosaic",
     "OptionError",
     "PairedImageDataModule",
     "PredictionWriter",

@@ -11,7 +11,9 @@ from datamodules.system.files import PathLike
 
 Auto = Literal["auto"]
 LabelType = Literal["class", "multilabel", "regression"]
-KindName = Literal["value", "guide", "mask"]
+KindName = Literal["value", "image", "guide", "mask", "map", "scaled", "array"]
+TargetFormat = Literal["torchvision", "detr", "yolo"]
+Target = Literal["boxes", "masks", "keypoints"]
 OnError = Literal["raise", "skip"]
 OnDataChange = Literal["raise", "restart_epoch"]
 Check = Callable[[Any], str | None]  # says what is wrong with a value that is not the default
@@ -78,6 +80,15 @@ def _kinds(value: Any) -> str | None:
     return next(filter(None, map(_one_of(KindName), value.values())), None)
 
 
+def _some_of(choices: Any) -> Check:
+    def check(value: Any) -> str | None:
+        if isinstance(value, str) or not isinstance(value, Sequence):
+            return f"must be a list, such as [{value!r}]."
+        return next(filter(None, map(_one_of(choices), value)), None)
+
+    return check
+
+
 def _sampler(value: Any) -> str | None:
     is_unknown = isinstance(value, str) and value != "balanced"
     return f'cannot be {value!r}: give "balanced", or a function that makes one.' if is_unknown else None
@@ -138,7 +149,7 @@ class Options:
         None, "The same in validation, test and prediction only.", _function
     )
     kinds: Mapping[str, KindName] | None = _option(
-        None, 'The kind of a field, by name: "value" for one that need not move with the image.', _kinds, rereads=True
+        None, 'The kind of each field that has a name of your own, such as `{"depth": "map"}`.', _kinds, rereads=True
     )
     fuse: bool = _option(True, "False runs every transform unchanged, to compare with the fused path.", _FLAG)
     channels_last: bool = _option(False, "Batches in channels-last memory format, instead of contiguous.", _FLAG)
@@ -178,6 +189,19 @@ class Options:
     )
     label_type: LabelType | None = _option(
         None, '`"class"`, `"multilabel"` or `"regression"`; None tells by the values.', _one_of(LabelType), rereads=True
+    )
+
+    target_format: TargetFormat = _option(
+        "torchvision",
+        'The form of a batch with boxes: `"torchvision"`, `"detr"` or `"yolo"`.',
+        _one_of(TargetFormat),
+        rereads=True,
+    )
+    targets: Sequence[Target] = _option(
+        (), 'What each object has besides its box and class: `"masks"`, `"keypoints"`.', _some_of(Target), rereads=True
+    )
+    keypoint_names: Sequence[str] | None = _option(
+        None, 'A mirror swaps those that differ in "left" and "right". None is what the data says.', _class_names
     )
 
     val_split: int | float | None = _option(
@@ -275,7 +299,9 @@ class Options:
     def is_default(self, name: str) -> bool:
         """Whether the option of this name has its default value."""
         default, value = OPTIONS[name].default, vars(self)[name]
-        return value is default or (type(value) is type(default) and value == default)
+        return (
+            value is default or (default == () and value == []) or (type(value) is type(default) and value == default)
+        )
 
 
 OPTIONS: dict[str, Field[Any]] = {option.name: option for option in fields(Options)}

@@ -29,7 +29,7 @@ class Recorder(lightning.LightningModule):
         self.seen[stage].append(
             [(id, zlib.crc32(each.numpy().tobytes())) for id, each in zip(batch["id"], images, strict=True)]
         )
-        return images.float().mean((2, 3)).expand(-1, 3) @ self.weight
+        return torch.stack([each.float().mean((1, 2)) for each in images]).expand(-1, 3) @ self.weight
 
     def training_step(self, batch):
         scores = self._scores("train", batch)

@@ -10,6 +10,7 @@ streaming: false
 columns: null
 filters: null
 split_values: null
+box_format: null
 splits: null
 load_options: null
 shuffle_buffer: 1000

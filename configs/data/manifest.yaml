@@ -13,5 +13,6 @@ columns: null
 pattern: null
 filters: null
 split_values: null
+box_format: null
 encoding: utf-8-sig
 storage_options: null

@@ -12,4 +12,5 @@ columns: null
 pattern: null
 filters: null
 split_values: null
+box_format: null
 storage_options: null

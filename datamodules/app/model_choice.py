@@ -88,6 +88,12 @@ class _Facts:
 
     @cached_property
     def model_name(self) -> str:
+        if self._data.tables[self._split].has_objects:
+            if self._data.target_format != "torchvision":
+                raise OptionError(
+                    "The reference detector takes torchvision's targets. Name your own in model._target_."
+                )
+            return models.Detector.__name__
         if models.has_views(self._batch.get(IMAGE)):
             return models.SimCLR.__name__
         kinds = models.Segmenter, models.ImageToImage, models.Classifier, models.Contrastive

@@ -85,7 +85,9 @@ def _trainer(config: DictConfig, data: DataModule, output: Path) -> Trainer:
             each for each in callbacks if not (isinstance(each, watchers) and str(each.monitor).startswith("val"))
         ]
     if config.task == "predict":
-        callbacks.append(PredictionWriter(config.predictions))
+        path = Path(config.predictions)
+        has_objects = isinstance(data, DataModule) and any(table.has_objects for table in data.tables.values())
+        callbacks.append(PredictionWriter(path.with_suffix(".json") if has_objects else path))
     loggers = [instantiate(each) for each in (config.get("logger") or {}).values() if each]
     trainer: Trainer = instantiate(
         config.trainer, callbacks=callbacks, logger=loggers or False, default_root_dir=output

@@ -34,18 +34,21 @@ class Move(IntEnum):
     RANDOM_SHORTER = 3  # the least for the shorter side, and one more than the most
     SHORTER_OF_SEVERAL = 4  # the most for the longer side or 0, a count, and so many lengths for the shorter
     JITTER_SCALE = 5  # the height and width to fit into, and the least and most factor
-    CENTER_CROP = 6  # height, width, whether half a pixel is rounded down and not to even
-    RANDOM_CROP = 7  # height, width
-    RANDOM_AREA = 8  # least and most share of the area, least and most aspect ratio
-    PAD = 9  # left, top, right, bottom, Padding
-    PAD_TO_FIT = 10  # height, width
-    ZOOM_OUT = 11  # least and most factor, probability
-    FLIP_COLUMNS = 12  # probability
-    FLIP_ROWS = 13  # probability
-    STAY = 14
+    RESIZE_TO_FIT = 6  # height, width, what to add to a side before its fraction is cut off
+    CENTER_CROP = 7  # height, width, whether half a pixel is rounded down and not to even
+    RANDOM_CROP = 8  # height, width
+    RANDOM_AREA = 9  # least and most share of the area, least and most aspect ratio
+    PAD = 10  # left, top, right, bottom, Padding
+    PAD_TO_FIT = 11  # height, width
+    ZOOM_OUT = 12  # least and most factor, probability
+    FLIP_COLUMNS = 13  # probability
+    FLIP_ROWS = 14  # probability
+    WINDOW = 15  # top, left, height, width, Padding
+    CROP_BY_BOXES = 16  # those of `crop_by_boxes`; it stays, unless it is given a window
+    STAY = 17
 
 
-LAST_RESIZE = Move.JITTER_SCALE  # the moves up to this one resize
+LAST_RESIZE = Move.RESIZE_TO_FIT  # the moves up to this one resize
 
 
 class Padding(IntEnum):
@@ -88,7 +91,7 @@ def draw(steps: StepTable, sizes: Indices, seeds: Hashes) -> Windows:
             elif move == Move.FLIP_ROWS:
                 if uniform(key, 0) < a:
                     window[TOP], window[DOWN] = height - 1, -1
-            elif move != Move.STAY:
+            elif move < Move.CROP_BY_BOXES:
                 window[TOP], window[LEFT], height, width = _box(move, height, width, a, b, c, d, key)
                 window[PADDING] = int(arguments[4])
             window[HEIGHT], window[WIDTH] = height, width
@@ -129,6 +132,10 @@ def _resized(move: int, height: int, width: int, arguments: StepTable, chance: f
     if move == Move.RESIZE_TO_COVER:
         scale = max(a / height, b / width)
         return max(a, round(height * scale)), max(b, round(width * scale))
+    if move == Move.RESIZE_TO_FIT:
+        if a * width <= b * height:
+            return a, max(1, int(a * width / height + arguments[2]))
+        return max(1, int(b * height / width + arguments[2])), b
     if move == Move.SHORTER_OF_SEVERAL:
         scale = arguments[2 + int(chance * b)] / min(height, width)
         scale = min(scale, a / max(height, width)) if a else scale
@@ -152,6 +159,8 @@ def _box(
     """Top, left, height and width of what a crop or pad keeps; it may reach outside the image."""
     if move == Move.RANDOM_AREA:
         return _random_area(height, width, a, b, c, d, key)
+    if move == Move.WINDOW:
+        return int(a), int(b), int(c), int(d)
     if move == Move.PAD:
         return -int(b), -int(a), height + int(b + d), width + int(a + c)
     if move == Move.ZOOM_OUT:

@@ -7,7 +7,7 @@ import math
 from enum import IntEnum
 
 from datamodules.kernel.edits import Arguments
-from datamodules.system.jit import inner
+from datamodules.system.jit import inner, jit
 
 Matrix = tuple[float, float, float, float, float, float, float, float]
 
@@ -24,7 +24,7 @@ class Warp(IntEnum):
     FLIP = 4  # whether each axis is reversed
 
 
-@inner(error_model="numpy")
+@jit(error_model="numpy")
 def matrix(kind: int, arguments: Arguments, height: int, width: int) -> Matrix:
     across, down = arguments[0], arguments[1]
     if kind == Warp.AFFINE:

@@ -130,6 +130,8 @@ class Pass:
                 height, width = min(height, math.sqrt(area / widest)), min(width, math.sqrt(area * narrowest))
             elif step.move is Move.RANDOM_CROP:
                 height, width = step.arguments
+            elif step.move is Move.CROP_BY_BOXES:
+                height, width = height * step.arguments[0], width * step.arguments[0]
             elif step.resizes:
                 return _least_shrinkage(step, height, width)
         return 1.0
@@ -217,6 +219,8 @@ def _least_shrinkage(resize: Step, height: float, width: float) -> float:
     first, second, *rest = resize.arguments
     if resize.move is Move.JITTER_SCALE:
         return max(height / first, width / second) / max(rest)
+    if resize.move is Move.RESIZE_TO_FIT:
+        return max(height / first, width / second)
     if resize.move in (Move.RESIZE, Move.RESIZE_TO_COVER):
         return min(height / first, width / second)
     shorter = {Move.RESIZE_SHORTER: first, Move.RANDOM_SHORTER: second}.get(resize.move) or max(rest)

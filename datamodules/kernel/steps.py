@@ -1,6 +1,6 @@
 """What transforms are lowered to: `Step`s, the `Output` that their pixels turn into, and the `Parameters` they draw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -30,7 +30,14 @@ Colour = tuple[float, float, float]
 
 _SIZE_KEPT = (Move.FLIP_COLUMNS, Move.FLIP_ROWS, Move.STAY)
 _SIZE_GIVEN = (Move.RESIZE, Move.CENTER_CROP, Move.RANDOM_CROP)
-_SIZE_DRAWN = (Move.RANDOM_SHORTER, Move.SHORTER_OF_SEVERAL, Move.JITTER_SCALE, Move.RANDOM_AREA, Move.ZOOM_OUT)
+_SIZE_DRAWN = (
+    Move.RANDOM_SHORTER,
+    Move.SHORTER_OF_SEVERAL,
+    Move.JITTER_SCALE,
+    Move.RANDOM_AREA,
+    Move.ZOOM_OUT,
+    Move.CROP_BY_BOXES,
+)
 _RANDOM = (*_SIZE_DRAWN, Move.RANDOM_CROP, Move.FLIP_COLUMNS, Move.FLIP_ROWS)
 
 
@@ -82,6 +89,7 @@ class Step:
     fill: Colour | None = None  # set if the step may pad. With an edit, its warps take this and the nearest pixel
     edit: Tree | None = None
     reads: Output = Output()  # what the edit gets: floats, or else bytes, which may be made grey or RGB first
+    least_box: tuple[float, float] | None = None  # a side and an area, below which objects are dropped
 
     @property
     def resizes(self) -> bool:
@@ -94,7 +102,7 @@ class Step:
 
     @property
     def moves(self) -> bool:
-        return self.move is not Move.STAY or Kernel.WARP in self.kernels
+        return self.move is not Move.STAY or Kernel.WARP in self.kernels or self.least_box is not None
 
     @property
     def edits_bytes(self) -> bool:
@@ -142,9 +150,13 @@ class Drawer:
         actions = edits.draw(seeds, *self._edits) if self._edits else NO_PARAMETERS.actions
         return Parameters(geometry.draw(self._moves, sizes, seeds), actions)
 
-    def one(self, size: Size, seed: int) -> Parameters:
+    def one(self, size: Size, seed: int, given: Mapping[int, Sequence[int]] | None = None) -> Parameters:
+        """Steps may be `given` their window, by their index: its top, left, height, width and padding."""
+        moves = self._moves.copy() if given else self._moves
+        for index, window in given.items() if given else ():
+            moves[index, 0], moves[index, FIRST_ARGUMENT : FIRST_ARGUMENT + LEAST_ARGUMENTS] = Move.WINDOW, window
         actions = edits.draw(np.array([seed], np.uint64), *self._edits) if self._edits else NO_PARAMETERS.actions
-        return Parameters(geometry.draw_one(self._moves, *size, np.uint64(seed)), actions)
+        return Parameters(geometry.draw_one(moves, *size, np.uint64(seed)), actions)
 
 
 def cacheable_steps(steps: Sequence[Step]) -> int:

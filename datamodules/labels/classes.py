@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.labels.raw_labels import WHOLE
 from datamodules.table import MultiHot, Numbers, Table
-from datamodules.table.fields import LABEL
+from datamodules.table.fields import LABEL, OBJECTS
 
 MAX_CLASS_INDEX = 10_000_000
 
@@ -54,6 +54,15 @@ def class_map(names: Mapping[str, set[str]], classes: Sequence[str] | None) -> t
 def renumber(table: Table, classes: Sequence[str]) -> Table:
     """The table under another order of class names, which must have all that its rows use."""
     table = replace(table, parts={prefix: renumber(part, classes) for prefix, part in table.parts.items()})
+    if table.objects is not None and table.classes is not None:
+        places = {name: number for number, name in enumerate(classes)}
+        used = np.unique(table.objects.labels[table.objects.labels >= 0]).tolist()
+        if unknown := [table.classes[each] for each in used if table.classes[each] not in places]:
+            raise OptionError(
+                f"The data has {summarize(unknown)}, which is not among the classes {summarize(classes)}."
+            )
+        objects = table.objects.renumbered(np.array([places.get(name, -1) for name in table.classes], np.int64))
+        return replace(table.with_column(OBJECTS, objects), classes=classes)
     column = table.columns.get(LABEL)
     if not isinstance(column, Numbers | MultiHot) or table.classes is None or list(table.classes) == list(classes):
         return replace(table, classes=classes)

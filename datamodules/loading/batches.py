@@ -14,6 +14,7 @@ from datamodules.errors import summarize
 from datamodules.kernel.steps import Output
 from datamodules.loading.on_device import marked_unfinished
 from datamodules.loading.samples import Loaded, Samples, Task
+from datamodules.loading.targets import Detections
 from datamodules.system.hashing import digest
 from datamodules.system.seeding import MustNotDraw, reseed
 from datamodules.table.fields import ID
@@ -82,7 +83,9 @@ class BatchMaker:
             return loaded.columns
         good, slots, bad = [loaded.columns], [loaded.slots], np.array(list(loaded.failures))
         for attempt in range(MOST_IN_A_ROW - 1):
-            again = Task(task.replacements.take(bad + attempt, mode="wrap"), task.seeds[bad], task.bucket)
+            again = Task(
+                task.replacements.take(bad + attempt, mode="wrap"), task.seeds[bad], task.bucket, epoch=task.epoch
+            )
             loaded = samples.load(again, workspace)
             failures += loaded.failures.values()
             good.append(loaded.columns)
@@ -110,7 +113,7 @@ class BatchMaker:
 
     @cached_property
     def _runs_users_collate(self) -> bool:
-        return type(self.collate).__module__ != Collate.__module__
+        return type(self.collate).__module__ not in (Collate.__module__, Detections.__module__)
 
     @cached_property
     def _on_samples(self) -> Callable[[list[Any]], Any]:

@@ -63,11 +63,18 @@ class ImageBatch:
     """Once its jobs are done, `values` has a tensor or a list for each field, but for the slots in `problems`."""
 
     def __init__(
-        self, readers: Mapping[str, ImageReader], program: Program, rows: Rows, seeds: Hashes, fetched: Fetched
+        self,
+        readers: Mapping[str, ImageReader],
+        program: Program,
+        rows: Rows,
+        seeds: Hashes,
+        epoch: int,
+        fetched: Fetched,
     ) -> None:
         self._readers, self._program, self._rows, self._seeds, self._fetched = readers, program, rows, seeds, fetched
         self._arrays: dict[str, list[npt.NDArray[Any]]] = {}
-        self._places = np.arange(0)
+        self._places, self._epoch = np.arange(0), epoch
+        self._followers = [name for name, kind in program.kinds.items() if kind.follows]
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
 
@@ -77,11 +84,11 @@ class ImageBatch:
         located, ready = self._locate() if self._program.fills_batches else ({}, np.zeros(count, bool))
         sizes = self._common_sizes(located, ready) if self._program.fills_batches else None
         if sizes is None:
-            self.values = {field: [None] * count for field in self._readers}
+            self.values = {field: [None] * count for field in (*self._readers, *self._followers)}
             return [partial(self._load_one, slot) for slot in range(count)]
         if canvas is None:
             canvas = Canvas.blank(Formats.of(sizes, self._readers, self._program), count, workspace)
-            self.values = canvas.values
+            self.values = {**canvas.values, **{field: [None] * count for field in self._followers}}
         self._arrays = {field: [each.numpy() for each in views] for field, views in canvas.tensors.items()}
         self._places = canvas.places
         jobs: list[Work] = [partial(self._load_one, slot) for slot in np.flatnonzero(~ready).tolist()]
@@ -129,7 +136,7 @@ class ImageBatch:
 
     def _load_one(self, slot: int) -> None:
         row, seed = int(self._rows[slot]), int(self._seeds[slot])
-        frame, opened, field = Frame(self._program, seed), {}, IMAGE
+        frame, opened, field = self._readers[IMAGE].frame(self._program, row, seed, self._epoch), {}, IMAGE
         try:
             for field, reader in self._readers.items():
                 try:
@@ -152,6 +159,8 @@ class ImageBatch:
                 for each in passes[:-1]:
                     picture = each(picture, parameters)
                 passes[-1].render_one(picture, parameters, out, self._places[slot])
+        for field in self._followers:
+            self.values[field][slot] = self._program.result([each[field].finished() for each in frame.followers])
 
     def _keep(self, slot: int, seed: int, frame: Frame, opened: dict[str, Opened]) -> None:
         if self._program.user_code:
@@ -162,6 +171,6 @@ class ImageBatch:
                 field: pipeline.head.apply(self._readers[field].kind, picture, frame.parameters[view], passes[view])
                 for field, (picture, passes) in opened.items()
             }
-            results.append(pipeline.apply_rest(images, seed))
-        for field in opened:
+            results.append(pipeline.apply_rest(images | frame.followers[view], seed))
+        for field in self.values:
             self.values[field][slot] = self._program.result([each[field] for each in results])

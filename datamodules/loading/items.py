@@ -1,6 +1,7 @@
 """The column that the user's own code makes: the items of a torch dataset, or what a `loader=` returns."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from datamodules.system.seeding import random_states_kept
 from datamodules.table import Items, Table
 from datamodules.table.fields import IMAGE, LABEL, Kind
 from datamodules.table.samples import as_fields
+from datamodules.table.skipped import MOST_IN_A_ROW
 from datamodules.transforms.program import Program, left_behind
 from datamodules.transforms.registry import leaves
 
@@ -73,6 +75,10 @@ class ItemReader:
             raise OptionError(
                 "The transform would move the image but not its mask, boxes or second image. Use sample_transform, "
                 "or give those as torchvision's tv_tensors, with v2 transforms."
+            )
+        if isinstance(image, np.ndarray) and not isinstance(next(leaves(program.transforms)), v2.ToImage):
+            raise OptionError(
+                "Torchvision would move the mask, but not an image that is a NumPy array. Start with v2.ToImage()."
             )
         # Among several plain tensors, torchvision would take the first for the image.
         marked = with_field(item, name, tv_tensors.Image(image) if type(image) is torch.Tensor else image)
@@ -153,6 +159,9 @@ def _planes(value: Any) -> set[tuple[int, ...]]:
 
 
 def gives_pil_images(items: Items) -> bool:
-    """Whether the default recipes suit what the user's code makes of the first row."""
+    """Whether the default recipes suit what the user's code makes of the first row that it can make."""
     with random_states_kept():
-        return isinstance(as_fields(items.source[0]).get(IMAGE), Image.Image)
+        for row in range(min(len(items), MOST_IN_A_ROW)):
+            with suppress(Exception):  # loading will report it
+                return isinstance(as_fields(items.source[row]).get(IMAGE), Image.Image)
+    return False

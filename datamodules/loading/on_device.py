@@ -38,7 +38,7 @@ def stopping_at_bytes(samples: Samples, collated_by_user: bool) -> tuple[Samples
                 "normalize_on_device ships bytes, but the recipe erases or adds noise once they are floats. Do that "
                 "before the conversion to floats, or leave normalize_on_device off."
             )
-        for name, kind in pipeline.kinds.items():
+        for name, kind in pipeline.pixel_kinds.items():
             own, first = pipeline.output(kind), outputs.setdefault(name, pipeline.output(kind))
             if (own.form, own.scale, own.shift) != (first.form, first.scale, first.shift):
                 raise OptionError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.errors import OptionError, suggest
+from datamodules.loading.targets import TARGETS, with_targets
 from datamodules.table.fields import ID
 
 
@@ -39,6 +40,7 @@ class OutputFormat:
             return fields[self.as_tuple]
         if self.as_tuple is None:
             return self._renamed(fields) if self.rename else fields
+        fields = with_targets(fields) if TARGETS in self.as_tuple else fields
         if missing := [name for name in self.as_tuple if name not in fields]:
             raise OptionError(f"as_tuple has {missing[0]!r}, which the samples have not. {suggest(missing[0], fields)}")
         return tuple(fields[name] for name in self.as_tuple)

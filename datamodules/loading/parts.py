@@ -6,17 +6,20 @@ from functools import cached_property
 from typing import Any, Self
 
 from datamodules.cache.pixels import PixelCache
+from datamodules.decode.arrays import decode_array
 from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
+from datamodules.loading.followers import ObjectFormat, follower_readers
 from datamodules.loading.images import Formats, Problems
 from datamodules.loading.items import ItemReader
+from datamodules.loading.mosaic import MosaicReader, tile_program
 from datamodules.loading.reader import ImageReader
 from datamodules.loading.text import with_dropout
 from datamodules.system.hashing import Hashes, keyed
 from datamodules.system.seeding import reseed
 from datamodules.table import Arrays, Table
 from datamodules.table.columns import Rows
-from datamodules.table.fields import IMAGE, ITEM, LABEL, TEXT
+from datamodules.table.fields import IMAGE, ITEM, LABEL, OBJECTS, TEXT, Kind
 from datamodules.table.samples import Columns
 from datamodules.transforms.program import Program
 from datamodules.transforms.registry import compiled_settings
@@ -75,6 +78,7 @@ class Part:
     prompt_dropout: float = 0.0
     items: ItemReader | None = None
     given: GivenTransforms | None = None
+    object_format: ObjectFormat = field(default_factory=ObjectFormat)
     cache: PixelCache | None = None
     shared_as: str | None = None
     lasting: bool = True
@@ -93,32 +97,36 @@ class Part:
     @cached_property
     def readers(self) -> list[dict[str, ImageReader]]:
         """For each bucket, by field."""
-        stored = [each for name, each in self.table.images.items() if name != IMAGE and not isinstance(each, Arrays)]
-        partners = stored if self.image_format.exif_orientation is None else []
-        return [
-            {
-                name: ImageReader(
-                    column,
-                    self.table.fields[name].kind,
-                    program,
-                    self.image_format,
-                    self.mask_format,
-                    partners if name == IMAGE else (),
-                    self.cache,
-                    self.lasting,
-                    self.shared_as and f"{self.shared_as} {name} {column.name(0)}",
-                )
-                for name, column in self.table.images.items()
-            }
-            for program in self.programs
+        return [{name: self._reader(name, program) for name in self.table.images} for program in self.programs]
+
+    def _reader(self, name: str, program: Program) -> ImageReader:
+        if program.mosaic:
+            tiling = tile_program(program.mosaic, program)
+            return MosaicReader(self.table, self._reader(name, tiling), tiling, program)
+        column, is_image = self.table.images[name], name == IMAGE
+        partners = [
+            each for other, each in self.table.images.items() if other != IMAGE and not isinstance(each, Arrays)
         ]
+        return ImageReader(
+            column,
+            self.table.fields[name].kind,
+            program,
+            self.image_format,
+            self.mask_format,
+            partners if is_image else (),
+            follower_readers(self.table, self.image_format, self.object_format) if is_image else None,
+            self.cache,
+            self.lasting,
+            self.shared_as and f"{self.shared_as} {name} {column.name(0)}",
+        )
 
     def formats(self, bucket: int) -> Formats | None:
         """Known if the kernel's output is final and of one size, so that parts may draw into one tensor."""
         program = self.programs[bucket]
         if not self.table.images or self.user_code or not program.fills_batches or not program.fixed_sizes:
             return None
-        return Formats.of(program.fixed_sizes, self.readers[bucket], program)
+        readers = self.readers[bucket]
+        return None if readers[IMAGE].needs_each_sample else Formats.of(program.fixed_sizes, readers, program)
 
     def with_table(self, table: Table) -> Self:
         """The same treatment for a table that lives for one batch."""
@@ -138,15 +146,19 @@ class Part:
         fields: dict[str, Any] = {
             name: images[name] if name in images else column.take(rows)
             for name, column in self.table.columns.items()
-            if name in needed and name != ITEM and (name in images or name not in self.table.images)
+            if name in needed and name != ITEM and (name in images or name not in self.table.stored)
         }
+        problems: Problems = {}
+        for name in (name for name in needed if self.table.fields[name].kind is Kind.ARRAY):
+            fields[name] = self._arrays(name, rows, problems)
+        if self.table.objects is not None and (objects := fields.pop(OBJECTS, None)):
+            fields |= {name: [each and each[name] for each in objects] for name in next(filter(None, objects), ())}
         if self.prompt_dropout and TEXT in fields:
             fields[TEXT] = with_dropout(fields[TEXT], seeds, self.prompt_dropout)
         known = Columns.of_fields(fields, len(rows))
         if self.items is None:
-            return known, {}
+            return known, problems
         samples: list[Any] = [{}] * len(rows)
-        problems: Problems = {}
         for slot, (row, seed) in enumerate(zip(rows.tolist(), seeds.tolist(), strict=True)):
             try:
                 reseed(seed)
@@ -155,3 +167,13 @@ class Part:
             except Exception as error:
                 problems[slot] = self.items.column.name(row), error
         return Columns.of_samples(samples), problems
+
+    def _arrays(self, name: str, rows: Rows, problems: Problems) -> list[Any]:
+        column, arrays = self.table.stored[name], list[Any]()
+        for slot, row in enumerate(rows.tolist()):
+            try:
+                arrays.append(decode_array(column.read(row), name))
+            except Exception as error:
+                arrays.append(None)
+                problems[slot] = column.name(row), error
+        return arrays

@@ -111,4 +111,4 @@ class TablePlan(Plan):
             positions = len(epoch.indices) // 2 + np.arange(start, end + MOST_IN_A_ROW)
             replacements = epoch.indices.take(positions, mode="wrap")
         bucket = 0 if self._order.bucket_of is None else int(self._order.bucket_of[indices[0]])
-        return Task(indices, key.seeds(start, end), bucket, replacements)
+        return Task(indices, key.seeds(start, end), bucket, replacements, epoch=key.epoch)

@@ -1,9 +1,10 @@
 """One column of images under a program: finds each picture in the cache, or else decodes it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +22,18 @@ from datamodules.kernel.geometry import Indices, Move
 from datamodules.kernel.passes import MOST_REDUCTION, Pass, split_into_passes
 from datamodules.kernel.picture import Box, Picture, Size, stacked_layouts
 from datamodules.kernel.steps import Drawer, Output, Parameters, Step, cacheable_steps
+from datamodules.loading.followers import FollowerReader
 from datamodules.table import Arrays, ImageColumn
 from datamodules.table.fields import Kind
+from datamodules.transforms.following import Followers
+from datamodules.transforms.motions import Follower
 from datamodules.transforms.program import Program
 
 Format = tuple[tuple[int, ...], torch.dtype]  # an image's shape and type
 Passes = tuple[Pass, ...]
 Opened = tuple[Picture, list[Passes]]  # a picture, and the passes that each pipeline still has to make
 
+ReadFollowers = Callable[[Size], Followers]
 _MOST_GROWTH = 4  # an image that its program enlarges by more is cheaper to decode again than to keep
 
 
@@ -44,13 +49,22 @@ class Frame:
 
     size: Size
     parameters: list[Parameters]  # for each pipeline
+    followers: list[dict[str, Follower]]  # likewise, as its head leaves them
 
-    def __init__(self, program: Program, seed: int) -> None:
-        self._pipelines, self._seed, self._is_drawn = program.pipelines, seed, False
+    def __init__(
+        self, program: Program, seed: int, epoch: int = 0, read_followers: ReadFollowers | None = None
+    ) -> None:
+        self.seed, self.epoch, self.read_followers = seed, epoch, read_followers
+        self._pipelines, self._is_drawn = program.pipelines, False
 
     def parameters_for(self, size: Size) -> list[Parameters]:
         if not self._is_drawn:
-            self.parameters = [each.head.draw.one(size, self._seed) for each in self._pipelines]
+            followers = self.read_followers(size) if self.read_followers else {}
+            self.parameters, self.followers = [], []
+            for pipeline in self._pipelines:
+                parameters, moved = pipeline.head.follow(size, self.seed, followers)
+                self.parameters.append(parameters)
+                self.followers.append(moved)
             self.size, self._is_drawn = size, True
         elif size != self.size:
             raise OtherSizeError(size)
@@ -68,7 +82,7 @@ class Located(NamedTuple):
 class ImageReader:
     """With a `cache` and a `lasting` column, it keeps a memo of each row's record, which may be `shared_as` a name.
 
-    The image's reader has the columns of its `partners`, if it is to check that their frame is beyond doubt.
+    The image's reader has its `partners` and `followers`, and checks that their frame is beyond doubt.
     """
 
     def __init__(
@@ -79,6 +93,7 @@ class ImageReader:
         format: ImageFormat,
         mask: MaskFormat,
         partners: Sequence[ImageColumn] = (),
+        followers: Mapping[str, FollowerReader] | None = None,
         cache: PixelCache | None = None,
         lasting: bool = False,
         shared_as: str | None = None,
@@ -88,7 +103,8 @@ class ImageReader:
         # Torchvision pads with a colour, so a mask that it will get needs three bytes to an id.
         is_wide = mask.wide or not all(head.is_last_move for head in heads)
         self._mask = replace(mask, wide=is_wide) if kind is Kind.MASK else None
-        self._format, self._partners = format, partners
+        self._format, self._partners, self._followers = format, partners, followers or {}
+        self._has_doubts = format.exif_orientation is None and bool(partners or followers)
         self._cache = None if isinstance(column, Arrays) else cache
 
         steps = [head.steps_for(kind) for head in heads]
@@ -100,10 +116,23 @@ class ImageReader:
         ]
         # The cache keeps the result of those steps, or else a decode at the scale that the first moves allow.
         moves = [[step for step in passes[0].steps if step.move is not Move.STAY] for passes in self.passes]
-        self._recipe_key = repr((fixed or moves, self._mask or format, bool(partners))).encode()
+        on_grid = Kind.SCALED in program.kinds.values()
+        self._recipe_key = repr((fixed or moves, self._mask or format, self._has_doubts, on_grid)).encode()
         self._memo = None
         if self._cache and lasting:
             self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")
+
+    def frame(self, program: Program, row: int, seed: int, epoch: int) -> Frame:
+        """For the image's reader to start a sample with."""
+        return Frame(program, seed, epoch, partial(self._read_followers, row) if self._followers else None)
+
+    @property
+    def needs_each_sample(self) -> bool:
+        """Whether there is work in Python for each, even once its image is in the cache."""
+        return bool(self._followers)
+
+    def _read_followers(self, row: int, size: Size) -> Followers:
+        return {name: reader.read(row, size) for name, reader in self._followers.items()}
 
     def formats(self, sizes: Sequence[Size]) -> list[Format]:
         """Of each pipeline's result, given its size."""
@@ -116,6 +145,8 @@ class ImageReader:
         return formats
 
     def locate(self, rows: Indices) -> Located | None:
+        if self.needs_each_sample:
+            return None
         if isinstance(self.column, Arrays):
             pixels = self.column.pixels
             return Located(pixels.reshape(-1), stacked_layouts(pixels, rows), np.ones(len(rows), bool))
@@ -137,8 +168,8 @@ class ImageReader:
         else:
             data = self.column.read(row) if data is None else data
             picture = self._decode(data, keeps, frame)
-            if self._partners and keeps_shape(*stored_size_and_orientation(data)):
-                self._check_partners_turn(row)
+            if self._has_doubts:
+                self._check_frames(row, *stored_size_and_orientation(data))
         parameters, passes = frame.parameters_for(picture.original)[0], self._before_cache
         if not (cache and keeps):
             return picture, self.passes
@@ -162,13 +193,20 @@ class ImageReader:
         step = Step(Move.RESIZE, size, filters=(Filter.NEAREST if self._mask else Filter.BILINEAR,))
         return Pass((step,))(picture, Drawer([step]).one(picture.size, 0)), self.passes
 
-    def _check_partners_turn(self, row: int) -> None:
-        for partner in self._partners:
-            if stored_size_and_orientation(partner.read(row))[1] == 1:
-                raise OptionError(
-                    f"{self.column.name(row)} is turned by its EXIF, and {partner.name(row)} is not. Set "
-                    "exif_orientation=True if that was drawn on the upright image, or False if on the stored pixels."
-                )
+    def _check_frames(self, row: int, size: Size, orientation: int) -> None:
+        if orientation == 1:
+            return
+        is_alike = keeps_shape(size, orientation)
+        unturned = (
+            each.name(row)
+            for each in self._partners
+            if is_alike and stored_size_and_orientation(each.read(row))[1] == 1
+        )
+        for name in chain(unturned, filter(None, (each.doubtful(row, is_alike) for each in self._followers.values()))):
+            raise OptionError(
+                f"{self.column.name(row)} is turned by its EXIF, and {name} is not. Set "
+                "exif_orientation=True if that was drawn on the upright image, or False if on the stored pixels."
+            )
 
     def _find(self, cache: PixelCache, row: int) -> tuple[int, bytes]:
         """The offset of the row's record, or else 0 and the key to store it under."""

@@ -40,6 +40,7 @@ class Task(NamedTuple):
     replacements: Rows | None = None
     table: Table | None = None
     fetched: Mapping[str, Fetched] | None = None
+    epoch: int = 0
 
 
 class Loaded(NamedTuple):
@@ -148,7 +149,9 @@ class Samples(Dataset[Any]):
     def _image_batch(self, task: Task, piece: Piece) -> ImageBatch:
         part, fetched = self.parts[piece.prefix], (task.fetched or {}).get(piece.prefix, {})
         rows = piece.table.rows_at(piece.indices)
-        return ImageBatch(part.readers[task.bucket], part.programs[task.bucket], rows, task.seeds[piece.slots], fetched)
+        return ImageBatch(
+            part.readers[task.bucket], part.programs[task.bucket], rows, task.seeds[piece.slots], task.epoch, fetched
+        )
 
     def _columns(self, task: Task, piece: Piece, images: ImageBatch) -> tuple[Columns, Problems]:
         part, seeds = self.parts[piece.prefix], task.seeds[piece.slots]

@@ -15,6 +15,7 @@ from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Form
 from datamodules.loading.config import LoaderConfig
+from datamodules.loading.followers import ObjectFormat
 from datamodules.loading.items import ItemReader
 from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import GivenTransforms, Part, UserSteps
@@ -40,6 +41,7 @@ from datamodules.transforms.default_recipes import DefaultRecipe
 from datamodules.transforms.derive import derive_eval_transform, output_size
 from datamodules.transforms.evaluation import Framing
 from datamodules.transforms.program import Program, form_taken_by, left_behind
+from datamodules.transforms.registry import leaves, name_of, op_of
 from datamodules.transforms.unaugmented import share_code, without_augmentation
 
 _STREAM_IMAGES = 1 << 20  # to make room for, in the cache
@@ -68,8 +70,8 @@ def loader_config(options: Options, training: bool, cache: CacheConfig | None) -
 
 
 def cache_config(options: Options, catalogue: Catalogue) -> CacheConfig | None:
-    leaves = [leaf for table in catalogue.tables.values() for leaf in table.leaves.values()]
-    columns = {id(each): each for leaf in leaves for each in leaf.images.values() if not isinstance(each, Arrays)}
+    tables = [leaf for table in catalogue.tables.values() for leaf in table.leaves.values()]
+    columns = {id(each): each for leaf in tables for each in leaf.images.values() if not isinstance(each, Arrays)}
     if (limit := cache_limit(options.cache)) == 0 or not columns:
         return None
     first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
@@ -166,11 +168,18 @@ def part(
     kinds = {
         name: each.kind
         for name, each in table.fields.items()
-        if each.frame and (each.kind.is_pixels or name in delivered)
+        if each.frame and (not each.kind.is_coordinates or name in delivered)
     }
     collate_moves = isinstance(collate, Collate) and collate.moves
     if collate_moves and (coordinates := {name: kind for name, kind in kinds.items() if kind.is_coordinates}):
         raise left_behind(coordinates, None)
+    object_format = ObjectFormat.of(options, training)
+    if table.objects is not None:
+        object_format.check(table.objects)
+        if collate_moves:
+            raise OptionError("Boxes cannot follow collation that crops or mixes. Leave that out.")
+    elif items is None and (step := next((each for each in leaves(transform) if op_of(each).reads_boxes), None)):
+        raise OptionError(f"{name_of(step)} needs boxes, which this data has not.")
     # Where the user has chosen the geometry, it is taken to suit the labels.
     default_geometry = options.train_transform is None and (training or options.eval_transform is None)
     if default_geometry and LABEL in delivered and labels_may_be_places(table):
@@ -195,7 +204,7 @@ def part(
     given = (
         GivenTransforms(own) if own is not None else GivenTransforms(options.train_transform, options.eval_transform)
     )
-    return Part(table, tuple(programs), image_format, mask_format, steps, dropout, reader, given)
+    return Part(table, tuple(programs), image_format, mask_format, steps, dropout, reader, given, object_format)
 
 
 def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:

@@ -15,6 +15,7 @@ from datamodules.loading.parts import UserSteps
 from datamodules.loading.plans import Plan, TablePlan
 from datamodules.loading.samples import Samples
 from datamodules.loading.stream import StreamPlan
+from datamodules.loading.targets import Detections
 from datamodules.modules import assembly
 from datamodules.modules.preview import draw_batch
 from datamodules.modules.reading import Reading
@@ -135,6 +136,7 @@ class DataModule(Reading):
         # Our own collate components may change the pictures, as Mix does; what others make could be anything.
         given = assembly.given_collate(self, split == Role.TRAIN)
         collate = given if type(given).__module__ == Collate.__module__ else Collate()
+        collate = Detections() if self._split(split).table.has_objects else collate
         plain = {"as_tuple": None, "rename": None, "train_collate_fn": collate, "eval_collate_fn": collate}
         loader = self._loader_for_a_look(split, batch_size=count, eval_batch_size=count, **plain)
         return draw_batch(next(iter(loader)), loader.dataset)
@@ -280,6 +282,8 @@ class DataModule(Reading):
                 f"The {split.name} images, such as {split.table.id(0)!r}, have no labels. Put them in a folder for "
                 "each class, or set as_tuple=None to do without."
             )
+        if split.stream and any(part.programs[0].mosaic for part in dataset.parts.values()):
+            raise OptionError("Mosaic draws from the whole training set, which a stream does not allow.")
         config = assembly.loader_config(self, training, assembly.cache_config(self, self.catalogue))
         plan: Plan
         if split.stream is None:
@@ -291,8 +295,11 @@ class DataModule(Reading):
             plan = StreamPlan(config, split.stream)
         given, unfinished = self._collate(training), None
         collate = self.default_collate() if given is None else given
+        if isinstance(collate, Detections):
+            collate = replace(collate, bare=self.as_tuple == "auto" and split.role is not Role.PREDICT)
         if self.normalize_on_device:
-            dataset, unfinished = stopping_at_bytes(dataset, collated_by_user=type(collate) is not Collate)
+            keeps_images = type(collate) is Collate or getattr(collate, "target_format", None) == "torchvision"
+            dataset, unfinished = stopping_at_bytes(dataset, collated_by_user=not keeps_images)
         shared = not training and self.collate_fn is not None and self.eval_collate_fn is None
         return split, self.catalogue, plan, BatchMaker(dataset, collate, config.skip, shared, unfinished), self._context
 

@@ -26,6 +26,7 @@ class HuggingFaceDataModule(Tabular):
         streaming: Whether to read it as a stream, without downloading it first.
         columns: The column of each field whose name does not tell, or None to leave a field unset.
         filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        box_format: Of the boxes, if there are any: "xyxy", "xywh", "cxcywh" or "yolo".
         split_values: The split that each value of the split column means, if its name does not tell.
         splits: The dataset's name for each of our splits, where those do not tell. val and test may be dicts of names.
         load_options: Further arguments for `load_dataset`.
@@ -58,11 +59,13 @@ class HuggingFaceDataModule(Tabular):
         names = self._given_names(list(datasets)) if self.splits else _told_by_names(list(datasets))
         found = {split: self._read(datasets[name], Role.of(split).value, folder) for split, name in names.items()}
         tables = {split: each for split, each in found.items() if isinstance(each, Table)}
-        return {split: each for split, each in found.items() if split not in tables} | self.with_own_splits(tables)
+        return {split: each for split, each in found.items() if split not in tables} | self.finished(tables)
 
     def _read(self, dataset: Any, role: str, folder: Path | None) -> Table | Stream:
         if hasattr(dataset, "__len__"):
             return read_dataset(dataset, role, self.selection(), folder, self.skipped)
+        if self.reads_boxes:
+            raise OptionError("The classes of boxes cannot be counted in a stream. Set streaming=False.")
         buffer = self.shuffle_buffer if self.shuffle and role == Role.TRAIN else 0
         return read_stream(dataset, role, self.selection(), self.given_classes, self.label_type, buffer)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,11 @@ class ImageFolderDataModule(DataModule, _Rooted):
     def read(self) -> dict[str, Table]:
         given = self.given_splits()
         if (self.root is None) == (not given):
-            raise OptionError("Give a root, or else train, val, test or predict; not both.")
+            raise OptionError(
+                "root has no value. Give it one, or in its place train, val, test or predict."
+                if not given
+                else "Give a root, or train, val, test and predict in its place; not both."
+            )
         if self.split_values and "{split}" not in str(self.pattern):
             raise OptionError("split_values needs a pattern with {split} in it.")
         if given and "{split}" in str(self.pattern):
@@ -77,9 +82,16 @@ class ImageFolderDataModule(DataModule, _Rooted):
             else {split: each for split, each in given.items() if _is_folder(each)}
         )
         roots = {
-            split: listing.unwrapped(listing.existing_folder(each), [self.pattern], holds_splits=not split)
+            split: listing.unwrapped(listing.existing_folder(each), [self.pattern], split)
             for split, each in places.items()
         }
+        for outer, inner in permutations(roots, 2):
+            if roots[inner] != roots[outer] and roots[inner].is_relative_to(roots[outer]):
+                below = roots[inner].relative_to(roots[outer]).parts[0]
+                if below not in self.ignore:
+                    raise OptionError(
+                        f"{inner} lies within {outer}, which would have its images too. Set ignore={[below]}."
+                    )
         manifests = {split: each for split, each in given.items() if split not in roots}
         if self.columns and not manifests:
             raise OptionError("columns has no effect on folders. Leave it out, or give a manifest for a split.")
@@ -94,7 +106,7 @@ class ImageFolderDataModule(DataModule, _Rooted):
         )
 
     def is_named_sets(self, given: Any) -> bool:
-        return isinstance(given, Mapping) and not is_in_memory(given, (self.columns or {}).get(IMAGE))
+        return isinstance(given, Mapping) and not is_in_memory(given, self.columns)
 
     def _read_folders(self, roots: Mapping[str, Path]) -> dict[str, Table]:
         """A root under no split's name holds its own splits."""

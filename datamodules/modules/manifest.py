@@ -12,7 +12,6 @@ from datamodules.sources.manifest.reader import Manifest
 from datamodules.sources.text import ENCODING
 from datamodules.system.files import PathLike
 from datamodules.table import Table
-from datamodules.table.fields import IMAGE
 from datamodules.table.split import Role
 
 
@@ -29,6 +28,7 @@ class ManifestDataModule(Tabular):
         columns: The column of each field whose name does not tell, or None to leave a field unset. A dotted path leads
             into records, and the label may be a list of columns.
         filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        box_format: Of the boxes, if there are any: "xyxy", "xywh", "cxcywh" or "yolo".
         split_values: The split that each value of the split column means, if its name does not tell.
         pattern: Where fields are in each image's path, as in "{label}/*".
         encoding: Of a manifest that is text.
@@ -61,10 +61,10 @@ class ManifestDataModule(Tabular):
         if "train" in tables:
             settled = [*(self.as_tuple or ()), *(self.kinds or ())]
             check_targets(tables["train"], "The train manifest", self.label_type, self.columns or {}, settled)
-        return self.with_own_splits(tables, [split for split, each in given.items() if not _is_same(each, self.train)])
+        return self.finished(tables, [split for split, each in given.items() if not _is_same(each, self.train)])
 
     def is_named_sets(self, given: Any) -> bool:
-        return isinstance(given, Mapping) and not is_in_memory(given, (self.columns or {}).get(IMAGE))
+        return isinstance(given, Mapping) and not is_in_memory(given, self.columns)
 
     def manifest(self, split: str, given: Any) -> Manifest:
         """The reader of what was given for a split."""

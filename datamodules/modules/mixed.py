@@ -17,12 +17,15 @@ from datamodules.splits.catalogue import Catalogue
 from datamodules.splits.shared import without_leaks
 from datamodules.table import Table, concatenate
 from datamodules.table.fields import PART
+from datamodules.table.objects import BACKGROUND
 from datamodules.table.split import Role, Split
 
 _PASSED_ON = tuple(
     "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
-    "loader val_split test_split split_seed stratify group_by folds fold subset".split()
+    "loader target_format targets keypoint_names "
+    "val_split test_split split_seed stratify group_by folds fold subset".split()
 )
+_THE_MIXTURES = ("on_error", "target_format", "targets")  # whatever its modules say
 _FOR_THE_MIXTURE = ("sampler", "sample_weights", "weights", "processor", "buckets")
 _SAMPLE_STEPS = ("target_transform", "sample_transform", "train_sample_transform", "eval_sample_transform")
 _COLLATION = ("collate_fn", "train_collate_fn", "eval_collate_fn")
@@ -64,7 +67,7 @@ class MixedDataModule(DataModule):
                 raise OptionError("weights excludes sampler, sample_weights and shuffle=False.")
         # A module from a config file has every option written out, so it may hide the mixture's by accident.
         for name in _PASSED_ON:
-            may_hide = name != "on_error" and OPTIONS[name].default is not None and not self.is_default(name)
+            may_hide = name not in _THE_MIXTURES and OPTIONS[name].default is not None and not self.is_default(name)
             if may_hide and all(module.is_given(name) and module.is_default(name) for module in self.modules):
                 raise OptionError(f"{name} has no effect on the mixture, as each module sets its own. Set it on those.")
 
@@ -82,10 +85,18 @@ class MixedDataModule(DataModule):
     def _with_passed_options(self) -> list[DataModule]:
         return [
             module.with_options(
-                **{name: getattr(self, name) for name in _PASSED_ON if name == "on_error" or not module.is_given(name)}
+                **{
+                    name: getattr(self, name)
+                    for name in _PASSED_ON
+                    if name in _THE_MIXTURES or not module.is_given(name)
+                }
             )
             for module in self.modules
         ]
+
+    @property
+    def reads_boxes(self) -> bool:
+        return any(module.reads_boxes for module in self.modules)
 
     def default_weights(self, table: Table) -> Any:
         if self.weights is None:
@@ -96,6 +107,8 @@ class MixedDataModule(DataModule):
     def make_catalogue(self) -> Catalogue:
         modules = self._with_passed_options()
         catalogues = [self._catalogue_of(number, module) for number, module in enumerate(modules)]
+        if len({table.has_objects for each in catalogues for table in each.tables.values()}) > 1:
+            raise OptionError("Either all of a mixture's modules have boxes, or none.")
         classes = self._merged_classes(catalogues)
         agreed = without_leaks(
             [(each.tables, module.group_by) for each, module in zip(catalogues, modules, strict=True)], self.group_by
@@ -137,15 +150,20 @@ class MixedDataModule(DataModule):
         if lists and any(items is not None and items.whole for items in unnamed):
             raise OptionError("Classes merge by name, but a dataset has none. List them in its module's classes=.")
         merged = lists[0] if lists and all(each == lists[0] for each in lists) else sorted_names(chain(*lists))
+        background = [BACKGROUND] if BACKGROUND in merged else []
+        merged = [name for name in merged if name != BACKGROUND]
         if self.given_classes and (unlisted := set(merged) - set(self.given_classes)):
             raise OptionError(
                 f"classes= lacks {summarize(sorted(unlisted))}. To leave classes out, set it on the modules."
             )
-        return self.given_classes or merged or None
+        return [*background, *(name for name in self.given_classes or merged if name != BACKGROUND)] or None
 
     def _lost_in_the_mixture(self, module: DataModule) -> str | None:
         if module.on_error == "skip" != self.on_error:
             return "on_error"
+        for name in ("target_format", "targets"):
+            if not module.is_default(name) and getattr(module, name) != getattr(self, name):
+                return name
         if isinstance(module, MixedDataModule) and (steps := [name for name in _SAMPLE_STEPS if module.is_given(name)]):
             return steps[0]
         collates = any(getattr(self, name) is not None for name in _COLLATION)

@@ -34,6 +34,5 @@ class PairedImageDataModule(DataModule):
 
     def read(self) -> dict[str, Table]:
         root = listing.unwrapped(listing.existing_folder(self.root), (self.folders or {}).values())
-        return read_pairs(
-            root, self.folders, self.encoding, self.skipped, listing.folders_to_ignore([root], self.ignore)
-        )
+        ignore = listing.folders_to_ignore([root], self.ignore)
+        return read_pairs(root, self.folders, self.encoding, self.skipped, ignore, self.stored_fields)

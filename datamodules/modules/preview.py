@@ -1,6 +1,5 @@
 """A batch drawn as a grid: un-normalised, pairs side by side, masks laid over their images, and captions below."""
 
-import colorsys
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,17 +11,21 @@ from PIL import Image, ImageDraw, ImageFont
 
 from datamodules.errors import OptionError
 from datamodules.loading.samples import Samples
+from datamodules.modules.preview_objects import colour_of, with_objects
 from datamodules.sources.naming import conventional
-from datamodules.table.fields import CONDITIONING, ID, IMAGE, LABEL, MASK, TEXT
+from datamodules.table.fields import CONDITIONING, ID, IMAGE, LABEL, MASK, TEXT, Kind
 from datamodules.table.samples import as_fields
 
 _SIDE, _GAP, _LINE, _MOST_LINES = 208, 10, 18, 3
 _ROW_WIDTH = 4 * (_SIDE + _GAP)
+_BESIDE = (Kind.IMAGE, Kind.GUIDE, Kind.MAP, Kind.SCALED)
 _INK, _PAPER = "#1b1f24", "white"
 
 
 def draw_batch(batch: Any, dataset: Samples) -> Image.Image:
     fields = {conventional(str(key)) or key: values for key, values in reversed(list(as_fields(batch).items()))}
+    if dataset.table.has_objects:
+        fields = dict(batch)  # whose "labels" are the objects'
     if IMAGE not in fields:
         raise OptionError(f"There is no image to show among the batch's fields: {list(fields)}.")
     if next(iter(dataset.parts.values())).programs[0].has_views:
@@ -43,14 +46,23 @@ def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image
     present = [name for name in (IMAGE, CONDITIONING, MASK) if sample.get(name) is not None]
     views = {name: sample[name] if program.has_views else [sample[name]] for name in present}
     images = [as_pil(image, each.normalize) for image, each in zip(views[IMAGE], program.pipelines, strict=True)]
-    scale = _SIDE / max(max(image.size) for image in images)  # one for all, so that small views look small
+    side = _SIDE * 3 // 2 if dataset.table.has_objects else _SIDE
+    scale = side / max(max(image.size) for image in images)  # one for all, so that small views look small
     pictures, notes = [], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
     for view, image in enumerate(images):
         if CONDITIONING in views:
             pictures.append(_scaled(as_pil(views[CONDITIONING][view]), scale))
         pictures.append(_scaled(image, scale))
+        if "boxes" in sample and dataset.table.has_objects:
+            pictures[-1] = with_objects(pictures[-1], image.size, sample, dataset.classes or (), _font())
+        for name in (name for name, kind in program.kinds.items() if kind in _BESIDE and name not in views):
+            beside = sample[name][view] if program.has_views else sample[name]
+            own = as_pil(
+                beside.nan_to_num(), program.pipelines[view].normalize if program.kinds[name] is Kind.IMAGE else None
+            )
+            pictures.append(own.resize(pictures[-1].size, Image.Resampling.NEAREST))
         if MASK in views:
-            pictures.append(_overlay(pictures[-1], np.asarray(views[MASK][view]).squeeze(), ignored))
+            pictures.append(_overlay(_scaled(image, scale), np.asarray(views[MASK][view]).squeeze(), ignored))
     if MASK in views:
         ids = np.unique(np.concatenate([np.asarray(mask).ravel() for mask in views[MASK]])).tolist()
         notes.append(f"mask: {', '.join('ignored' if id == ignored else _name(id, dataset.classes) for id in ids)}")
@@ -88,7 +100,7 @@ def _overlay(image: Image.Image, mask: np.ndarray[Any, Any], ignored: int) -> Im
     ids = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(image.size, Image.Resampling.NEAREST))
     pixels = np.asarray(image.convert("L").convert("RGB")) * 0.45
     for id in np.unique(ids).tolist():
-        colour = (1, 1, 1) if id == ignored else colorsys.hsv_to_rgb(id * 0.618 % 1, 0.9, float(id > 0))
+        colour = (1, 1, 1) if id == ignored else np.array(colour_of(id)) / 255 * (id > 0)
         pixels[ids == id] += np.array(colour) * 140
     return Image.fromarray(pixels.astype(np.uint8))
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from datamodules.collate import Collate
 from datamodules.errors import OptionError
 from datamodules.loading.items import gives_pil_images
+from datamodules.loading.targets import Detections, detection_tuple
 from datamodules.modules.configured import Configured
 from datamodules.modules.own_loader import with_loader
 from datamodules.options import OPTIONS
@@ -17,6 +18,7 @@ from datamodules.table.skipped import Skipped
 from datamodules.table.split import Role, Split
 from datamodules.training.context import TrainerContext
 from datamodules.transforms.default_recipes import DefaultRecipe
+from datamodules.transforms.detection import DetectionRecipe
 
 
 class _Classes:
@@ -56,15 +58,19 @@ class Reading(Configured):
         """The transforms to use where the user gives none."""
         if table.items is not None and not gives_pil_images(table.items):
             return None
+        if (objects := table.objects) is not None:
+            is_symmetric = objects.mirrored is not None or self.keypoint_names or "keypoints" not in self.targets
+            return DetectionRecipe.of(self.target_format, flip=bool(is_symmetric))
         return DefaultRecipe.for_kinds({*table.kinds.values(), *(field.kind for field in table.fields.values())})
 
     def default_tuple(self, split: Split) -> tuple[str, ...] | str | None:
         """The fields of a batch under `as_tuple="auto"`: a tuple's, a bare value's, or None for a dict."""
-        return None
+        return detection_tuple(self.target_format, split) if split.table.has_objects else None
 
     def default_collate(self) -> Callable[[list[Any]], Any]:
         """What makes a batch where the user gives no function."""
-        return Collate()
+        has_objects = any(table.has_objects for table in self.tables.values())
+        return Detections(target_format=self.target_format) if has_objects else Collate()
 
     def default_weights(self, table: Table) -> Any:
         """A weight for each training sample, where the user gives no sampler or weights."""
@@ -96,7 +102,12 @@ class Reading(Configured):
     @property
     def stored_fields(self) -> tuple[str, ...]:
         """Those whose values are files, or their bytes: the images, and what `kinds` says is like one."""
-        return (*IMAGE_FIELDS, *(name for name, kind in (self.kinds or {}).items() if Kind(kind).is_pixels))
+        return (*IMAGE_FIELDS, *(name for name, kind in (self.kinds or {}).items() if Kind(kind).is_stored))
+
+    @property
+    def reads_boxes(self) -> bool:
+        """Whether the arguments say so. The classes may then start with the background."""
+        return False
 
     @property
     def is_set_up(self) -> bool:
@@ -139,7 +150,7 @@ class Reading(Configured):
         """What `classes` gives. Within `prepare_data` and `read`, that is still what the user gave."""
         if not self._is_configured:
             return self.given_classes
-        is_known = self.given_classes is not None and self._trained_classes is None
+        is_known = self.given_classes is not None and self._trained_classes is None and not self.reads_boxes
         if self._catalogue is None and (is_known or self._is_reading or self._is_setting_up):
             return self.given_classes
         return self.catalogue.classes

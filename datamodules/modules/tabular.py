@@ -4,10 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.errors import OptionError, suggest, summarize
 from datamodules.modules.base import DataModule
+from datamodules.sources.arrow import columns_behind
+from datamodules.sources.objects.annotations import BOX_FORMATS
+from datamodules.sources.objects.records import with_objects
 from datamodules.sources.selection import Selection
 from datamodules.sources.split_column import with_own_splits
 from datamodules.table import Table
+from datamodules.table.fields import ID, IMAGE, LABEL
+from datamodules.table.split import Role
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -16,12 +22,36 @@ class Tabular(DataModule):
 
     filters: Sequence[Any] | None = None
     split_values: Mapping[Any, str] | None = None
+    box_format: str | None = None
+
+    @property
+    def reads_boxes(self) -> bool:
+        return self.box_format is not None
+
+    def check_options(self) -> None:
+        super().check_options()
+        if self.box_format not in (None, *BOX_FORMATS):
+            raise OptionError(f"box_format cannot be {self.box_format!r}. {suggest(str(self.box_format), BOX_FORMATS)}")
+        if "boxes" in (vars(self)["columns"] or {}) and self.box_format is None:
+            raise OptionError(f"Boxes need a box_format, which is never guessed: one of {summarize(BOX_FORMATS)}.")
 
     def selection(self) -> Selection:
-        columns, pattern = vars(self)["columns"], vars(self).get("pattern")
-        return Selection(columns or {}, pattern, self.filters, self.stored_fields)
+        columns = dict(vars(self)["columns"] or {})
+        if self.reads_boxes and "labels" in columns:
+            columns[LABEL] = columns.pop("labels")
+        if self.reads_boxes and isinstance(sides := columns.get("boxes"), list | tuple):
+            columns["boxes"] = " ".join(f"{{{side}}}" for side in sides)
+        return Selection(columns, vars(self).get("pattern"), self.filters, self.stored_fields)
 
-    def with_own_splits(self, tables: Mapping[str, Table], others: Collection[str] | None = None) -> dict[str, Table]:
-        """With the rows of train that a column holds out. `others` are the splits that have other data than train."""
-        others = tables.keys() - {"train"} if others is None else others
-        return with_own_splits(tables, self.selection().columns, self.split_values, others)
+    def finished(self, tables: Mapping[str, Table], others: Collection[str] | None = None) -> dict[str, Table]:
+        """With their objects, and the rows of train that a column holds out. `others` have other data than train."""
+        columns = self.selection().columns
+        if self.box_format is not None:
+            used = {name for each in columns.values() for name in columns_behind(str(each)) if name not in columns}
+            tables = {
+                split: with_objects(table, self.box_format, Role.of(split).value, used - {ID, IMAGE}, self.skipped)
+                for split, table in tables.items()
+            }
+        return with_own_splits(
+            tables, columns, self.split_values, tables.keys() - {"train"} if others is None else others
+        )

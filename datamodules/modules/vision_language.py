@@ -27,6 +27,7 @@ class VisionLanguageDataModule(ManifestDataModule):
         root: The folder or archive that paths start from. None is the manifest's own.
         columns: The column of each field whose name does not tell, or None to leave a field unset.
         filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        box_format: Of the boxes, if there are any: "xyxy", "xywh", "cxcywh" or "yolo".
         split_values: The split that each value of the split column means, if its name does not tell.
         pattern: Where fields are in each image's path, as in "{label}/*".
         encoding: Of a manifest that is text.

@@ -23,6 +23,7 @@ class WebDatasetDataModule(Tabular):
         predict: The same for prediction.
         columns: The suffix of each field's members, or "json.<key>", where the suffix does not tell.
         filters: Conditions that a row must meet, in pyarrow's form, such as [("score", ">", 0.3)].
+        box_format: Of the boxes, if there are any: "xyxy", "xywh", "cxcywh" or "yolo".
         split_values: The split that each value of the split column means, if its name does not tell.
         pattern: Where fields are in the name of each image, as in "{label}/*".
         storage_options: For fsspec.
@@ -53,7 +54,7 @@ class WebDatasetDataModule(Tabular):
         }
         # `pack` has split its shards already, whatever their records say.
         is_split = "train" in shards and "split" not in tables["train"].columns and is_packed(shards["train"].files[0])
-        return tables if is_split else self.with_own_splits(tables)
+        return tables if is_split and not self.reads_boxes else self.finished(tables)
 
     def _shards(self) -> dict[str, Found]:
         return {split: find_files(each, SUFFIXES, self.storage_options) for split, each in self.given_splits().items()}

@@ -38,7 +38,7 @@ def _per_sample(given: Any, table: Table) -> Weights:
             raise OptionError(f"sample_weights={given!r} is not a column. {suggest(given, table.columns)}")
         return np.array(table.take(given), np.float64)
     if isinstance(given, Mapping):
-        labels, by_class = _labels(table, "A mapping of sample_weights"), np.ones(len(classes))
+        labels, by_class = _labels(table, "A mapping of sample_weights"), np.ones(len(classes) + 1)
         for name, weight in given.items():
             if str(name) not in classes and name not in range(len(classes)):
                 raise OptionError(f"sample_weights has {name!r}, which is not a class. {suggest(str(name), classes)}")
@@ -59,6 +59,6 @@ def _per_sample(given: Any, table: Table) -> Weights:
 
 
 def _labels(table: Table, needed_by: str) -> Rows:
-    if (labels := table.class_indices) is None:
+    if (labels := table.strata) is None:
         raise OptionError(f"{needed_by} needs one class label for each sample, which this data has not.")
     return labels

@@ -36,6 +36,7 @@ _Listed = Iterator[tuple[str, tuple[int, ...]]]
 class Archive(NamedTuple):
     """`names` are sorted, so that the files of a folder lie together. A compressed tar's `file` is an unpacked copy."""
 
+    path: str
     file: LocalFile
     names: pa.Array
     entries: npt.NDArray[np.void]
@@ -84,6 +85,10 @@ class ArchivedFile(LocalFile):
             raise DataError(f"{self.title}: {error}") from None
 
 
+def is_archive_name(name: str) -> bool:
+    return _ARCHIVE.search(name) is not None
+
+
 def within(path: str | Path) -> tuple[Archive, str] | None:
     """The archive that a path goes through, and the rest of the path."""
     whole = os.fspath(path)
@@ -110,11 +115,13 @@ def file_at(path: str | Path) -> LocalFile:
 
 
 def in_place(files: Files) -> Files:
-    """The column that reads these files, if their root lies in an archive. No path leads out of that."""
-    if (found := within(files.root)) is None:
+    """The column that reads these files, if the first lies in an archive. No path leads out of that."""
+    found = within(files.root) or (within(os.path.normpath(files.path(0))) if len(files) else None)
+    if found is None:
         return files
-    archive, folder = found
-    names = [nfc(posixpath.normpath(f"{folder or '.'}/{os.fsdecode(each or '')}")) for each in files.paths.to_pylist()]
+    archive = found[0]
+    paths = (os.path.normpath(os.path.join(files.root, os.fsdecode(each or ""))) for each in files.paths.to_pylist())
+    names = [nfc(path.removeprefix(f"{archive.path}/")) for path in paths]
     rows: Arrow = pc.index_in(pa.array(names, archive.names.type), archive.names).fill_null(-1)
     entries = np.concatenate([archive.entries, _ABSENT])[np.asarray(rows)]
     return Archived(files.root, files.paths, files.manifest, files.lines, file=archive.file, entries=entries)
@@ -129,7 +136,7 @@ def _opened(path: str, stamp: bytes) -> Archive:
     file.stamp()  # as it is when it is listed
     (table,) = indexed(source, "files", lambda: [_table(_zipped(path) if is_zip else _tarred(file, path), path)])
     names, entries = (table[name].combine_chunks() for name in ("name", "entry"))
-    return Archive(file, names, np.frombuffer(entries.buffers()[1] or b"", ENTRY, len(names)))
+    return Archive(path, file, names, np.frombuffer(entries.buffers()[1] or b"", ENTRY, len(names)))
 
 
 def _table(listed: _Listed, title: str) -> pa.Table:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
-from datamodules.sources.naming import is_image_name
+from datamodules.sources.naming import is_image_name, normalize_name
 from datamodules.sources.text import well_formed
 from datamodules.system.hashing import has_repeats
 from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
@@ -19,6 +19,7 @@ from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.skipped import Skipped
 
 _JSON = pa.json_()
+_DIGITS = re.compile(r":0(\d\d?)d$")
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -58,17 +59,33 @@ def with_derived(arrays: Mapping[str, Arrow], names: Iterable[object]) -> dict[s
     made = dict(arrays)
     for name in (name for name in names if isinstance(name, str) and name not in arrays):
         pieces = _TEMPLATE_FIELD.split(name)
-        if len(pieces) > 1 and all(each in arrays for each in pieces[1::2]):
-            pieces[1::2] = (without_dictionary(arrays[each]).cast(pa.string()) for each in pieces[1::2])
-            made[name] = pc.binary_join_element_wise(*pieces, "")
+        if len(pieces) > 1:
+            cells = [_template_cells(field, arrays) for field in pieces[1::2]]
+            if all(each is not None for each in cells):
+                pieces[1::2] = cells
+                made[name] = pc.binary_join_element_wise(*pieces, "")
         elif (head := name.partition(".")[0]) in arrays:
             made[name] = to_arrow(dug(to_values(arrays[head]), name, head))
     return made
 
 
+def _template_cells(field: str, arrays: Mapping[str, Arrow]) -> Arrow | None:
+    """ "{id:06d}" pads a number with zeros."""
+    digits = _DIGITS.search(field)
+    name = normalize_name(_DIGITS.sub("", field))
+    array = next((array for each, array in arrays.items() if normalize_name(each) == name), None)
+    text = None if array is None else without_dictionary(array).cast(pa.string())
+    return pc.utf8_lpad(text, int(digits[1]), "0") if digits and text is not None else text
+
+
+def columns_behind(name: str) -> list[str]:
+    """Those that a template or a dotted path is made from."""
+    return _TEMPLATE_FIELD.findall(name) or ([name.partition(".")[0]] if "." in name else [])
+
+
 def columns_in(name: str) -> list[str]:
     """Those that a template joins, or else the name itself."""
-    return _TEMPLATE_FIELD.findall(name) or [name]
+    return [_DIGITS.sub("", field) for field in _TEMPLATE_FIELD.findall(name)] or [name]
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:

@@ -36,9 +36,9 @@ def _with_kinds(table: Table, given: Mapping[str, Kind]) -> Table:
     if table.parts:
         return replace(table, parts={prefix: _with_kinds(part, given) for prefix, part in table.parts.items()})
     for name, field in table.fields.items():
-        if name in given and given[name].is_pixels and not isinstance(field.column, ImageColumn):
-            raise OptionError(f"kinds cannot make a {given[name].value} of {name!r}, which is not a column of images.")
-        if name in given and name in table.images and not given[name].is_pixels:
+        if name in given and given[name].is_stored and not isinstance(field.column, ImageColumn):
+            raise OptionError(f"kinds cannot make a {given[name].value} of {name!r}, which is not a column of files.")
+        if name in given and name in table.images and not given[name].is_stored:
             raise OptionError(f"kinds cannot make a {given[name].value} of {name!r}, which is a column of images.")
     values = {
         name: field.column

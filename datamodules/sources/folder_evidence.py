@@ -10,6 +10,7 @@ from datamodules.sources.naming import FIELD_FOLDERS, MASK_ENDING, look_like_spl
 from datamodules.table.fields import CONDITIONING, IMAGE, MASK
 
 _START_OF_A_TABLE = 1 << 16  # bytes
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".txt")
 _MASK_FILE = re.compile(rf"{MASK_ENDING}\.\w+$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -63,18 +64,24 @@ def _check_names(folder: Path, names: list[str]) -> None:
 
 def _check_no_label_file(root: Path, files: Mapping[str, list[str]], ignore: Collection[str]) -> None:
     """A table beside the folders that names their images may give those other labels, or hold some out."""
-    for table in listing.walk(root, deep=False):
-        if table in ignore or not table.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
-            continue
+    tables = [name for name in listing.walk(root, deep=False) if name not in ignore and name.lower().endswith(_TABLES)]
+    names = [(path.rpartition("/")[2], label) for label, own in files.items() for path in own] if tables else []
+    # A short stem, such as a number, could be any cell.
+    class_of = dict(names) | {stem: label for name, label in names if len(stem := name.rpartition(".")[0]) > 5}
+    for table in tables:
         with archives.file_at(root / table).open() as file:
-            words = set(re.findall(r"[\w.()-]+", file.read(_START_OF_A_TABLE).decode(errors="replace")))
-        names = (name.rpartition("/")[2] for own in files.values() for name in own)
-        # A short stem, such as a number, could be any cell.
-        if any(name in words or (len(stem := name.rpartition(".")[0]) > 5 and stem in words) for name in names):
+            lines = file.read(_START_OF_A_TABLE).decode(errors="replace").splitlines()
+        if any(_says_otherwise(re.findall(r"[\w.()-]+", line), class_of) for line in lines):
             raise DataError(
                 f"{root / table} names images in the folders beside it, so it may have their labels or splits. "
                 f"Read it with ManifestDataModule, or take the folders for classes with ignore={[*ignore, table]}."
             )
+
+
+def _says_otherwise(words: list[str], class_of: Mapping[str, str]) -> bool:
+    """Whether a line names an image, and with it a split, or anything but its folder's class."""
+    image = next((word for word in words if word in class_of), None)
+    return image is not None and not set(words) <= {image, *class_of[image].split()}
 
 
 def _masks_among(names: list[str]) -> list[str]:

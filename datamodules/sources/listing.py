@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from datamodules.errors import DataError, OptionError, suggest, summarize
 from datamodules.sources import archives
-from datamodules.sources.naming import is_image_name, is_junk_file, normalize_name, set_named, split_named
+from datamodules.sources.naming import is_image_name, is_junk_file, normalize_name, set_named, split_hinted, split_named
 from datamodules.system.files import PathLike, absolute, nfc
 from datamodules.table import Files, Values, unique_ids
 
@@ -46,13 +46,18 @@ def existing_folder(root: PathLike) -> Path:
     return path
 
 
-def unwrapped(root: Path, paths: Iterable[object] = (), holds_splits: bool = True) -> Path:
-    """An archive stands for the one folder that it holds, unless the user's `paths` start with that folder."""
+def unwrapped(root: Path, paths: Iterable[object] = (), split: str = "") -> Path:
+    """An archive stands for the one folder that it holds, unless the user's `paths` start with that folder.
+
+    Where the archive is not yet one `split`, that folder may be. Where it is, that folder may be its only class.
+    """
     found = archives.within(root)
     if found is None or found[1] or len(folders := subfolders(root)) != 1 or walk(root, deep=False):
         return root
-    is_named = any(str(each).partition("/")[0] == folders[0].name for each in paths)
-    return root if is_named or (holds_splits and split_named(folders[0].name)) else folders[0]
+    (folder,) = folders
+    is_named = any(str(each).partition("/")[0] == folder.name for each in paths)
+    is_a_class = split != "predict" and not subfolders(folder) and not split_hinted(folder.name)
+    return root if is_named or (is_a_class if split else split_named(folder.name)) else folder
 
 
 def folders_to_ignore(roots: Collection[Path], given: Any) -> list[str]:
@@ -159,7 +164,17 @@ def ids(names: Iterable[str]) -> Values:
 
 
 def check_the_rest(root: Path, splits: Collection[Path], ignore: Collection[str]) -> None:
-    """A folder of images beside the split folders would be lost."""
+    """A folder of images beside the split folders would be lost, as would a split that is still an archive."""
+    unpacked = {split_named(each.name) for each in splits}
+    for name in walk(root, deep=False):
+        if (
+            name not in ignore
+            and archives.is_archive_name(name)
+            and split_named(name.partition(".")[0]) not in (None, *unpacked)
+        ):
+            raise DataError(
+                f"{root / name} would go unused. Give it as a split of its own, or set ignore={[*ignore, name]}."
+            )
     others = [each for each in subfolders(root, ignore) if each not in splits]
     if lost := [each.name for each in others if any(map(is_image_name, walk(each)))]:
         raise DataError(

@@ -47,6 +47,19 @@ _COORDINATES = {
     "polygon polygons contour contours segmentation",
 }
 _COORDINATE_KIND = {word: kind for kind, words in _COORDINATES.items() for word in words.split()}
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+# The keys of an object in a record, in order of preference.
+OBJECT_KEYS = {
+    "box": "boxes bbox bboxes box".split(),
+    "label": "label labels category category_id categories class name".split(),
+    "segmentation": "segmentation polygons".split(),
+    "keypoints": ["keypoints"],
+    "iscrowd": ["iscrowd"],
+    "difficult": ["difficult"],
+    "area": ["area"],
+}
+CLASS_LISTS = "classes.txt classes.names obj.names _darknet.labels labels.txt".split()  # beside YOLO's labels
+ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pfm")
 _MEASURES = frozenset("resolution res spacing size scale dpi dim".split())  # along x and y, but no places
 _X_AXIS = re.compile(r"(?<![a-z])x(?=(?:min|max|center|centre|c)?(?![a-z]))|(?<=^c)x$")
 
@@ -97,6 +110,25 @@ def other_axis(name: str) -> str | None:
 @lru_cache(1024)
 def snake_case(name: str) -> str:
     return normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+
+
+@lru_cache(64)
+def mirrored_keypoints(names: tuple[str, ...]) -> list[int]:
+    """The keypoint that each becomes in a mirror: "right_eye" for "left_eye", "RKnee" for "LKnee", or else itself."""
+    words = [re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name) for name in names]
+    spelt = [tuple(word.lower() for word in each) for each in words]
+    twins = [tuple(_OTHER_SIDE.get(word, word) for word in each) for each in spelt]
+    return [spelt.index(twin) if twin in spelt and twin != spelt[at] else at for at, twin in enumerate(twins)]
+
+
+def is_background(name: str) -> bool:
+    return normalize_name(name).strip("_") == "background"
+
+
+def split_within(name: str) -> str | None:
+    """The split that one of a name's words is, as in "instances_val2017"."""
+    splits = {_SPLIT_OF.get(word) for word in re.findall(r"[a-z]+", name.lower())} - {None}
+    return "test" if "test" in splits else splits.pop() if len(splits) == 1 else None
 
 
 def is_image_name(name: str) -> bool:

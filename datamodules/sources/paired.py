@@ -12,6 +12,7 @@ import pyarrow as pa
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.sources import archives, listing, patterns
 from datamodules.sources.naming import (
+    ARRAY_SUFFIXES,
     FIELD_FOLDERS,
     MASK_ENDING,
     describe,
@@ -37,14 +38,19 @@ _Files = dict[str, dict[str, str]]  # for each field, a path from the root by th
 
 
 def read_pairs(
-    root: Path, folders: Mapping[str, str | None] | None, encoding: str, skipped: Skipped, ignore: Collection[str]
+    root: Path,
+    folders: Mapping[str, str | None] | None,
+    encoding: str,
+    skipped: Skipped,
+    ignore: Collection[str],
+    stored: Collection[str],
 ) -> dict[str, Table]:
     given = folders or {}
     has_patterns = any(patterns.is_pattern(str(each)) for each in given.values() if each)
-    by_split = _by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore)
+    by_split = _by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore, stored)
     if list(by_split) == ["train"]:
         by_split = _listed_splits(root, by_split["train"], ignore)
-    tables = {split: _joined(root, files, encoding, skipped) for split, files in by_split.items()}
+    tables = {split: _joined(root, files, encoding, skipped, stored) for split, files in by_split.items()}
     examples = {field: min(names.values()) for field, names in next(iter(by_split.values())).items() if names}
     log.info("Read pairs in %s, such as %s.", root, describe(examples))
     if TEXT not in given:
@@ -59,7 +65,9 @@ def read_pairs(
     return tables
 
 
-def _by_folders(root: Path, given: Mapping[str, str | None], ignore: Collection[str]) -> dict[str, _Files]:
+def _by_folders(
+    root: Path, given: Mapping[str, str | None], ignore: Collection[str], stored: Collection[str]
+) -> dict[str, _Files]:
     by_split = {}
     for split, (parent, folder_of) in _folders_by_split(root, given, ignore).items():
         missing = [name for field, name in given.items() if name and field not in folder_of]
@@ -68,7 +76,7 @@ def _by_folders(root: Path, given: Mapping[str, str | None], ignore: Collection[
             raise DataError(f"{parent} has no folder {summarize(missing or ['images'])}, only {summarize(present)}.")
         if not any(given.values()) or (MASK in folder_of and MASK not in given):
             _check_no_other_partners(parent, folder_of, given, ignore)
-        by_split[split] = _files_in(root, folder_of, given)
+        by_split[split] = _files_in(root, folder_of, given, stored)
     return by_split
 
 
@@ -140,15 +148,10 @@ def _listed_splits(root: Path, files: _Files, ignore: Collection[str]) -> dict[s
     sets = next((each for each in listing.subfolders(root, ignore) if each.name.lower() == "imagesets"), None)
     if sets is None:
         return {"train": files}
-    inner = {each.name.lower(): each for each in listing.subfolders(sets)}
-    folder = inner.get("segmentation") or inner.get("main") or sets
-    names = [name for name in listing.walk(folder, deep=False) if name.lower().endswith(".txt") and "_" not in name]
-    lists = {split: folder / name for name in names if (split := split_named(name[:-4]))}
-    if "train" not in lists and (both := [name for name in names if name.lower() == "trainval.txt"]):
-        lists = {split: path for split, path in lists.items() if split != "val"} | {"train": folder / both[0]}
-    if not lists and len(names) < 2:  # such as CVAT's default.txt
-        return {"train": files}
     remedy = f"To use all the images for training, set ignore={[*ignore, sets.name]}."
+    if not (lists := lists_of_splits(sets, "segmentation")):
+        return {"train": files}
+    folder = next(iter(lists.values())).parent
     if "train" not in lists:
         raise DataError(f"{sets} lists splits, but {folder} has no train.txt. {remedy}")
     stems = {split: set(nfc(read_text(path, ENCODING)).split()) for split, path in lists.items()}
@@ -171,12 +174,26 @@ def _listed_splits(root: Path, files: _Files, ignore: Collection[str]) -> dict[s
     return by_split
 
 
+def lists_of_splits(sets: Path, task: str) -> dict[str, Path]:
+    """The files in VOC's ImageSets for a task. There are none if one list has all, as CVAT's default.txt does."""
+    inner = {each.name.lower(): each for each in listing.subfolders(sets)}
+    folder = inner.get(task) or inner.get("main") or sets
+    names = [name for name in listing.walk(folder, deep=False) if name.lower().endswith(".txt") and "_" not in name]
+    lists = {split: folder / name for name in names if (split := split_named(name[:-4]))}
+    if "train" not in lists and (both := [name for name in names if name.lower() == "trainval.txt"]):
+        lists = {split: path for split, path in lists.items() if split != "val"} | {"train": folder / both[0]}
+    if not lists and len(names) > 1:
+        raise DataError(f"{folder} has the lists {summarize(names)}, but no train.txt. Name them after their splits.")
+    return lists
+
+
 def _check_no_boxes(root: Path, tables: Mapping[str, Table]) -> None:
     for table in (each for each in tables.values() if TEXT in each.columns):
         texts = [text for text in table.take(TEXT, np.arange(min(len(table), 100))) if text.strip()]
         if texts and all(map(_YOLO_LINES.fullmatch, texts)):
             raise DataError(
                 f"The text files in {root} hold numbers, as YOLO's boxes do, and would be taken for captions. "
+                "Use DetectionDataModule for boxes. "
                 'If they are captions, name their folder, as in folders={"image": ".", "text": "."}.'
             )
 
@@ -236,8 +253,13 @@ def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[
     return found
 
 
-def _files_in(root: Path, folder_of: dict[str, Path], given: Mapping[str, str | None]) -> _Files:
-    by_stem = {field: _by_stem(root, folder, field) for field, folder in folder_of.items()}
+def _files_in(
+    root: Path, folder_of: dict[str, Path], given: Mapping[str, str | None], stored: Collection[str]
+) -> _Files:
+    by_stem = {
+        field: _by_stem(root, folder, field, None if field in stored else _TEXT_SUFFIXES)
+        for field, folder in folder_of.items()
+    }
     images = by_stem[IMAGE]
     if MASK not in folder_of and MASK not in given:
         beside = [stem for stem in images if (own := _PARTNER_ENDING.sub("", stem)) != stem and own in images]
@@ -265,8 +287,13 @@ def _by_image(partners: dict[str, str], images: dict[str, str]) -> dict[str, str
     return renamed if has_endings and renamed.keys() == images.keys() else found
 
 
-def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped) -> Table:
+def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, stored: Collection[str]) -> Table:
     images = by_stem[IMAGE]
+    if not images and any(by_stem.values()):
+        raise DataError(
+            f"Found no images for {min(name for names in by_stem.values() for name in names.values())}. Name other "
+            'kinds of file with patterns, as in folders={"image": "images/{id}.npy", "mask": "masks/{id}.png"}.'
+        )
     complete = dict.fromkeys(images)
     for field, names in by_stem.items():
         if images and names and images.keys().isdisjoint(names):
@@ -281,7 +308,7 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped) -> Tab
         for stem in sorted(names.keys() - images.keys()):
             skipped.reject(names[stem], f"{root / names[stem]} has no image")
 
-    texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in IMAGE_FIELDS}
+    texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in stored}
     for field, found in texts.items():
         for stem in track(list(complete), f"Reading {field} files"):
             path = root / by_stem[field][stem]
@@ -294,18 +321,20 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped) -> Tab
 
     columns: dict[str, Column] = {ID: listing.ids(images[stem] for stem in complete)}
     for field, names in by_stem.items():
-        if field in IMAGE_FIELDS:
+        if field in stored:
             columns[field] = listing.files(root, [names[stem] for stem in complete])
         else:
             columns[field] = Values(pa.array([texts[field][stem] for stem in complete], pa.large_string()))
     return Table(columns)
 
 
-def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] = _TEXT_SUFFIXES) -> dict[str, str]:
+def _by_stem(root: Path, folder: Path, field: str, suffixes: tuple[str, ...] | None) -> dict[str, str]:
+    """Without `suffixes` it takes pictures, and for a field of the user's own, arrays too."""
+    arrays = () if field in IMAGE_FIELDS else ARRAY_SUFFIXES
     found: dict[str, str] = {}
     prefix = os.path.relpath(folder, root)
     for name in sorted(listing.walk(folder), key=listing.is_rare_picture):
-        if listing.is_picture(folder, name) if field in IMAGE_FIELDS else name.lower().endswith(suffixes):
+        if name.lower().endswith(suffixes or arrays) or (not suffixes and listing.is_picture(folder, name)):
             stem = os.path.splitext(nfc(name))[0]
             stem = os.path.splitext(stem)[0] if is_image_name(stem) and field != IMAGE else stem  # "1.png.txt"
             path = os.path.normpath(os.path.join(prefix, name))

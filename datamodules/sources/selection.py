@@ -89,7 +89,15 @@ def _alternatives(filters: Any) -> list[list[Condition]]:
     lists = [filters] if are_conditions(filters) else filters
     if not isinstance(lists, list | tuple) or not all(each and are_conditions(each) for each in lists):
         raise OptionError(f"filters must be a list of conditions, {_EXAMPLE}, not {filters!r}.")
-    return [[(str(name), operator, value) for name, operator, value in each] for each in lists]
+    alternatives: list[list[Condition]] = [[] for _ in lists]
+    for conditions, given in zip(alternatives, lists, strict=True):
+        for name, operator, value in given:
+            if operator in ("in", "not in") and not isinstance(value, list | tuple | set):
+                raise OptionError(f"filters needs a list after {operator!r}, such as [{value!r}].")
+            if operator == "not in":  # a blank is in no list, but it equals nothing either
+                conditions.append((str(name), "!=", next(iter(value), "")))
+            conditions.append((str(name), operator, value))
+    return alternatives
 
 
 def _comparable(array: Arrow, operand: Any, what: str) -> Arrow:
@@ -104,7 +112,7 @@ def _comparable(array: Arrow, operand: Any, what: str) -> Arrow:
     if isinstance(example, bool):
         return pc.if_else(pc.equal(cells, ""), None, pc.is_in(pc.utf8_lower(cells), pa.array(["true", "1"])))
     if not isinstance(example, Real):
-        return cells
+        return pc.if_else(pc.equal(cells, ""), None, cells)
     are_numbers = pc.match_substring_regex(cells, f"^({NUMBER.pattern})$")
     if not pc.any(are_numbers).as_py():
         raise OptionError(f"{what} holds text, such as {cells[0].as_py()!r}, but filters compares it with {example}.")

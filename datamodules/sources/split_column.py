@@ -14,7 +14,7 @@ from datamodules.table.columns import Arrow, without_dictionary
 from datamodules.table.fields import ID, LABEL, TEXT
 from datamodules.table.split import Role
 
-_REMEDY = 'set columns={"split": None} to use all the rows for training'
+_REMEDY = 'set columns={"split": None} to use all the rows'
 _CELLS_TO_LOOK_AT, _MOST_SPLITS = 100, 6
 
 
@@ -25,8 +25,11 @@ def with_own_splits(
     others: Collection[str],
 ) -> dict[str, Table]:
     """With the rows of train that a column holds out. `others` are the splits that were given other data."""
-    if "train" not in tables or columns.get("split", "") is None:
+    if columns.get("split", "") is None:
         return dict(tables)
+    tables = {split: _own_rows(table, split, split_values) for split, table in tables.items()}
+    if "train" not in tables:
+        return tables
     own = _own_splits(tables["train"], split_values)
     if twice := [Role.of(split) for split in others if Role.of(split) in own]:
         raise DataError(
@@ -34,6 +37,16 @@ def with_own_splits(
             f'Leave {twice[0]}= out, or set columns={{"split": None}} to use all the rows for training.'
         )
     return {split: table for split, table in tables.items() if split != "train"} | own
+
+
+def _own_rows(table: Table, split: str, split_values: Mapping[Any, str] | None) -> Table:
+    """Of data that was given for val or test, but has the rows of several splits."""
+    if Role.of(split) not in (Role.VAL, Role.TEST) or all(normalize_name(name) != "split" for name in table.columns):
+        return table
+    own = _own_splits(table, split_values)
+    if len(own) > 1 and Role.of(split) not in own:
+        raise DataError(f"The {split} data has rows of {summarize(own)}. Pick one with filters=, or {_REMEDY}.")
+    return table if len(own) == 1 else own[Role.of(split)]
 
 
 def _own_splits(table: Table, split_values: Mapping[Any, str] | None) -> dict[str, Table]:

@@ -71,7 +71,7 @@ def read_text(path: Path, encoding: str, limit: int = -1) -> str:
 def not_text(path: Path, encoding: str, error: UnicodeError) -> DataError:
     return DataError(
         f"{path} is not text in {encoding.removesuffix('-sig').upper()}: {error}. "
-        'Save it as UTF-8, or give its encoding, such as encoding="cp1252" or "utf-16".'
+        'Save it as UTF-8, or give its encoding, such as encoding="cp1252" or "utf-16". If it is compressed, unpack it.'
     )
 
 

@@ -47,7 +47,12 @@ def assign_splits(tables: Mapping[str, Table], options: Options) -> dict[str, Ta
         if not len(whole) and (any(wanted.values()) or options.split_file or options.subset is not None):
             raise OptionError("A stream cannot be split. Give each split a stream of its own.")
         val = _count(options.val_split or 0, len(whole))
-        if wanted["val"] is None and Role.VAL not in roles and whole.classes and LABEL in whole.columns:
+        if (
+            wanted["val"] is None
+            and Role.VAL not in roles
+            and whole.classes
+            and (LABEL in whole.columns or whole.has_objects)
+        ):
             val = round(DEFAULT_VAL_SHARE * len(whole))
         if options.split_file or val or options.folds or options.test_split:
             assignment, origin = _assignment(whole, val, options)
@@ -137,7 +142,7 @@ class _Units:
 
     def __init__(self, table: Table, options: Options) -> None:
         keys = unit_keys(table, options.group_by)
-        labels = table.class_indices if options.stratify else None
+        labels = table.strata if options.stratify else None
         self.stratified = labels is not None
         self._unit_of: Rows | None = None
         self.sizes = np.broadcast_to(np.int64(1), len(keys))

@@ -6,10 +6,12 @@ from functools import cached_property
 
 from datamodules import labels
 from datamodules.errors import DataError, OptionError, ResumeError
+from datamodules.labels.objects import encode_objects
 from datamodules.options import Options
 from datamodules.sources.coordinates import with_kinds
 from datamodules.splits.assignment import assign_splits
 from datamodules.splits.fingerprint import Fingerprint, fingerprint
+from datamodules.splits.shared import report_shared_files
 from datamodules.splits.trained import sketch
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Stream, Table
@@ -35,10 +37,17 @@ class Catalogue:
             raise OptionError("There is no data: set train, val, test or predict.")
         if empty := [name for name, table in own.items() if not len(table) and name not in streams]:
             raise DataError(f"The {empty[0]} data has no samples.")
-        own = with_kinds(labels.encode(own, classes, options.label_type, skipped), options.kinds or {})
+        if any(table.has_objects for table in own.values()):
+            own = encode_objects(own, classes, with_background=options.target_format == "torchvision")
+        elif not all(map(options.is_default, ("target_format", "targets", "keypoint_names"))):
+            raise OptionError("target_format, targets and keypoint_names are for data with boxes. Set box_format=.")
+        else:
+            own = labels.encode(own, classes, options.label_type, skipped)
+        own = with_kinds(own, options.kinds or {})
         if options.val_split != 0:
             _check_same_fields(own)
         tables = assign_splits(own, options)
+        report_shared_files(own)
         splits = {name: Split(name, Role.of(name), table, streams.get(name)) for name, table in tables.items()}
         # Prediction takes a test split however it was made, but val and train only as the data has them.
         lenders = {**{name: table for name, table in tables.items() if name == Role.TEST}, **own}

@@ -7,7 +7,7 @@ import numpy as np
 from datamodules.system.hashing import Hashes, keyed
 from datamodules.table import Table
 from datamodules.table.columns import in_parts
-from datamodules.table.fields import ID, LABEL
+from datamodules.table.fields import ID, LABEL, OBJECTS
 
 Fingerprint = dict[str, dict[str, int | str]]
 
@@ -39,6 +39,8 @@ def _of_table(table: Table) -> dict[str, int | str]:
     labels = table.class_indices
     if labels is None and LABEL in table.columns:
         labels = table.hashes(LABEL).view(np.int64)
+    if table.objects is not None:
+        labels = table.hashes(OBJECTS).view(np.int64)
     return {
         "samples": len(table),
         "ids": _in_order(table.hashes(ID)),

@@ -43,6 +43,15 @@ def without_leaks(modules: Sequence[tuple[Mapping[str, Table], GroupBy]], group_
     return [tables for tables, _ in result]
 
 
+def report_shared_files(tables: Mapping[str, Table]) -> None:
+    """The data's own splits are kept as they are, even where they overlap."""
+    held_out = {name: table for name, table in tables.items() if Role.of(name) in (Role.VAL, Role.TEST)}
+    trained = _files(tables[Role.TRAIN]) if held_out and Role.TRAIN in tables else np.empty(0, np.uint64)
+    for name, table in held_out.items():
+        if len(trained) and len(shared := np.flatnonzero(np.isin(_files(table), trained))):
+            log.warning("%d images of %s are in train too, such as %s.", len(shared), name, table.where(shared[0]))
+
+
 def _follow_others(
     modules: list[tuple[dict[str, Table], GroupBy]], source: str, target: str, keys_of: Callable[[Table], Hashes]
 ) -> int:

@@ -110,7 +110,10 @@ class Files(ImageColumn):
 
     def name(self, row: int) -> str:
         line = self.lines is not None and self.lines[row].as_py()
-        return f"{self.path(row)} ({self.manifest}, line {line})" if line else without_secrets(self.path(row))
+        listed = (
+            f" ({self.manifest}, line {line})" if line else f" (listed in {self.manifest})" if self.manifest else ""
+        )
+        return without_secrets(self.path(row)) + listed
 
     def local_path(self, row: int) -> str | None:
         return None if is_url(path := self.path(row)) else path

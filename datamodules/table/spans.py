@@ -1,5 +1,7 @@
 """Images that lie within archives, which must not change under them."""
 
+import gzip
+import io
 import os
 import zlib
 from collections.abc import Sequence
@@ -31,8 +33,8 @@ def past_the_limit(limit: int) -> DataError:
 
 def gunzipped(data: bytes, limit: int) -> bytes:
     try:
-        content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, limit + 1)
-    except zlib.error as error:
+        content = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+    except (zlib.error, EOFError, gzip.BadGzipFile) as error:
         raise DataError(f"its compression is damaged: {error}") from None
     if len(content) > limit:
         raise past_the_limit(limit)
@@ -84,7 +86,8 @@ class Spans(ImageColumn):
         return len(self.offsets)
 
     def read(self, row: int, limit: int | None = None) -> bytes:
-        return self.inflated(self.read_stored(row, limit), row)
+        data = self.read_stored(row, limit)
+        return self.inflated(self.read_stored(row) if limit and data.startswith(_GZIP) else data, row)
 
     def read_stored(self, row: int, limit: int | None = None) -> bytes:
         file, start, size = self._files[self.archive_of[row]], int(self.offsets[row]), int(self.sizes[row])

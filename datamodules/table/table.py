@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from datamodules.system.hashing import Hashes, has_repeats
 from datamodules.table.columns import Arrow, ClassIndices, Column, Items, Numbers, Rows, Values, as_text, compact
-from datamodules.table.fields import ID, IMAGE, ITEM, KIND_BY_NAME, LABEL, PART, Field, Kind
+from datamodules.table.fields import ID, IMAGE, ITEM, KIND_BY_NAME, LABEL, OBJECTS, PART, Field, Kind
 from datamodules.table.images import ImageColumn
+from datamodules.table.objects import Objects
 
 
 class Piece(NamedTuple):
@@ -83,9 +84,13 @@ class Table:
     def fields(self) -> dict[str, Field]:
         fields = {}
         for name, column in self.columns.items():
-            kind = self.kinds.get(name) or KIND_BY_NAME.get(name, Kind.VALUE)
+            kind = (
+                Kind.OBJECTS
+                if isinstance(column, Objects)
+                else self.kinds.get(name) or KIND_BY_NAME.get(name, Kind.VALUE)
+            )
             # Tensors that are given as they are may have any name.
-            fields[name] = Field(column, Kind.VALUE if kind.is_pixels and not isinstance(column, ImageColumn) else kind)
+            fields[name] = Field(column, Kind.VALUE if kind.is_stored and not isinstance(column, ImageColumn) else kind)
         return fields
 
     @cached_property
@@ -93,6 +98,26 @@ class Table:
         """The columns that we decode, the image's own first."""
         names = sorted((name for name, each in self.fields.items() if each.kind.is_pixels), key=IMAGE.__ne__)
         return {name: column for name in names if isinstance(column := self.columns[name], ImageColumn)}
+
+    @cached_property
+    def stored(self) -> dict[str, ImageColumn]:
+        """The images, and the other columns of files that we read, such as maps and arrays."""
+        names = (name for name, each in self.fields.items() if each.kind.is_stored)
+        return self.images | {name: column for name in names if isinstance(column := self.columns[name], ImageColumn)}
+
+    @property
+    def objects(self) -> Objects | None:
+        column = self.columns.get(OBJECTS)
+        return column if isinstance(column, Objects) else None
+
+    @property
+    def has_objects(self) -> bool:
+        return any(leaf.objects is not None for leaf in self.leaves.values())
+
+    @property
+    def strata(self) -> Rows | None:
+        """The class that each sample counts for: its own, or the rarest among its objects."""
+        return self.class_indices if self.objects is None else self.selected(self.objects.rarest_classes)
 
     @property
     def items(self) -> Items | None:

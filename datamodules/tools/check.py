@@ -17,7 +17,8 @@ from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import check_alignable
 from datamodules.modules.base import DataModule
 from datamodules.modules.preview import as_pil
-from datamodules.table.fields import IMAGE, LABEL, MASK, Kind
+from datamodules.table.fields import IMAGE, LABEL, MASK, OBJECTS, Kind
+from datamodules.table.objects import BACKGROUND
 from datamodules.table.skipped import Failure
 from datamodules.tools.records import Record, each_record, splits_of, suffix_of
 from datamodules.tools.report import Copy, Problem, Report
@@ -62,12 +63,13 @@ def check(module: DataModule) -> Report:
             pass  # about the transforms, which are not what is checked
         except DataError as error:  # masks that training would refuse
             report.unreadable.append(Problem(split, str(error)))
-        balance = Counter(dict.fromkeys(module.classes or (), 0))
+        balance = Counter({name: 0 for name in module.classes or () if name != BACKGROUND})
         for record, seen in each_record(module, split, look, "Checking"):
             report.samples[split] += 1
             if isinstance(seen, Failure):
                 report.unreadable.append(Problem(seen.id, seen.message))
                 continue
+            report.mended += _mended(record)
             good.append((record, seen.signature, seen.classes))
             balance.update(seen.classes)
             histogram += seen.histogram if split == splits[0] else 0
@@ -95,7 +97,8 @@ def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen
     try:
         images, values = record.read()
         image = _decoded(images[IMAGE], format)
-        for field in images.keys() - {IMAGE}:
+        record.check_followers(image.size[::-1])
+        for field in images.keys() - {IMAGE} - (record.table.stored.keys() - record.table.images.keys()):
             is_mask = field == MASK or record.table.kinds.get(field) is Kind.MASK
             partner = mask_format.decode(images[field]) if is_mask else decode(images[field], format=format)
             check_alignable(partner.size, image.size[::-1], record.where())
@@ -103,7 +106,17 @@ def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen
         return Failure.of(record.id, getattr(error, "filename", None) or record.where(field), error)
     lossy = suffix_of(images[IMAGE]) not in ("png", "bmp", "ppm", "npy")
     signature = Signature(xxhash.xxh3_128_intdigest(image.tobytes(), image.width), image.size, lossy, thumbnail(image))
-    return _Seen(signature, record.class_names(values.get(LABEL)), np.reshape(image.histogram(), (3, 256)))
+    objects = values.get(OBJECTS, ()) if record.table.objects is not None else ()
+    classes = record.class_names(values.get(LABEL)) + sorted(each["category"] for each in objects)
+    return _Seen(signature, classes, np.reshape(image.histogram(), (3, 256)))
+
+
+def _mended(record: Record) -> list[Problem]:
+    if record.table.objects is None:
+        return []
+    ((clipped, dropped),) = record.table.objects.mended[record.table.rows_at(np.array([record.index]))].tolist()
+    counts = [f"{count} {fault}" for count, fault in ((clipped, "overhanging"), (dropped, "empty")) if count]
+    return [Problem(record.id, f"{record.where()}: {' and '.join(counts)}")] if counts else []
 
 
 def _picture(format: ImageFormat, record: Record) -> Image.Image:

@@ -13,7 +13,15 @@ from datamodules.sources.tar.shards import PACK_NOTE
 from datamodules.system.files import PathLike, absolute
 from datamodules.table import Numbers
 from datamodules.table.fields import ID, IMAGE, LABEL, TEXT
-from datamodules.tools.records import each_record, file_name, new_folder, read_or_skip, splits_of, suffix_of
+from datamodules.tools.records import (
+    each_record,
+    file_name,
+    new_folder,
+    object_classes,
+    read_or_skip,
+    splits_of,
+    suffix_of,
+)
 
 VERSION = 1
 
@@ -38,7 +46,14 @@ def pack(module: DataModule, destination: PathLike, shard_bytes: int = 500_000_0
         shards = [name for each in names.values() for name in each]
         labelled = any(isinstance(table.columns.get(LABEL), Numbers) for table in module.tables.values())
         kind = "regression" if labelled and module.classes is None else None
-        note = {"format_version": VERSION, "classes": module.classes, "label_type": kind, "shards": shards}
+        note: dict[str, Any] = {
+            "format_version": VERSION,
+            "classes": module.classes,
+            "label_type": kind,
+            "shards": shards,
+        }
+        if classes := object_classes(module):
+            note["objects"] = vars(classes)
         (folder / PACK_NOTE).write_text(json.dumps(note, indent=1))
     return {split: [absolute(destination) / name for name in each] for split, each in names.items()}
 

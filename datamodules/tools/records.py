@@ -16,20 +16,26 @@ import numpy as np
 import torch
 from PIL import Image
 
-from datamodules.decode.images import ImageFormat, decode, open_image
+from datamodules.decode.arrays import is_array
+from datamodules.decode.images import ImageFormat, decode, image_size, open_image
 from datamodules.errors import OptionError
+from datamodules.kernel.picture import Size
+from datamodules.loading.followers import ObjectFormat, ObjectReader, follower_readers
 from datamodules.loading.items import ItemReader
 from datamodules.modules.base import DataModule
 from datamodules.modules.preview import as_pil
-from datamodules.sources.naming import conventional
+from datamodules.sources.naming import conventional, mirrored_keypoints
+from datamodules.sources.objects.annotations import Classes
 from datamodules.system.files import PathLike, absolute
 from datamodules.system.limits import usable_cores
 from datamodules.system.progress import track
 from datamodules.table import Table
-from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, ITEM
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, ITEM, OBJECTS, Kind
+from datamodules.table.objects import BACKGROUND, Flag, Objects
 from datamodules.table.samples import as_fields
 from datamodules.table.skipped import Failure
 from datamodules.table.split import Role
+from datamodules.training.coco_results import category_ids_of
 
 T = TypeVar("T")
 Content = tuple[dict[str, bytes], dict[str, Any]]
@@ -44,18 +50,19 @@ class Record:
     index: int
     prefix: str = ""  # of its id in a mixture
     items: ItemReader | None = None
+    format: ImageFormat = ImageFormat()  # noqa: RUF009 (a tuple)
 
     @property
     def id(self) -> str:
         return self.prefix + self.table.id(self.index)
 
     def where(self, field: str = IMAGE) -> str:
-        column = self.table.images.get(field)
+        column = self.table.stored.get(field)
         return f"sample {self.id}" if column is None else column.name(self._row)
 
     def path(self, field: str) -> str | None:
         """The image's own file, if it has one."""
-        column = self.table.images.get(field)
+        column = self.table.stored.get(field)
         return None if column is None else column.local_path(self._row)
 
     @property
@@ -69,7 +76,7 @@ class Record:
         for name, column in self.table.columns.items():
             if name == ITEM and self.items:
                 values |= _named(self.items.read(self._row))
-            elif name != ID and name not in self.table.images:
+            elif name != ID and name not in self.table.stored and column is not self.table.objects:
                 (values[name],) = column.take(np.array([self._row]))
         return {name: value if name in IMAGE_FIELDS else _plain(value) for name, value in values.items()}
 
@@ -77,7 +84,37 @@ class Record:
         """The encoded images, and the other values. An array that is not a picture is encoded as NumPy's .npy."""
         values = self.values()
         made = {field: _encoded(values.pop(field)) for field in IMAGE_FIELDS if field in values}
-        return made | {field: column.read(self._row) for field, column in self.table.images.items()}, values
+        stored = made | {field: column.read(self._row) for field, column in self.table.stored.items()}
+        if self.table.objects is not None:
+            values[OBJECTS] = self._objects(self.table.objects, image_size(stored[IMAGE], self.format))
+        return stored, values
+
+    def check_followers(self, size: Size) -> None:
+        """Raise what loading would, for the fields that follow an image of this size."""
+        for reader in follower_readers(self.table, self.format, ObjectFormat()).values():
+            reader.read(self._row, size)
+
+    def _objects(self, column: Objects, size: Size) -> list[dict[str, Any]]:
+        """As COCO has them, in pixels, but with the names of their classes."""
+        scale, objects = ObjectReader(column, ObjectFormat()).scale(self._row, size), []
+        for each in column.take(np.array([self._row]))[0]:
+            (left, top), (right, bottom) = (np.reshape(each["box"], (2, 2)) * scale).tolist()
+            polygons = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in each["polygons"]]
+            optional = {
+                "segmentation": {"size": list(size), "counts": each["runs"].decode()} if each["runs"] else polygons,
+                "keypoints": (np.reshape(each["keypoints"], (-1, 3)) * (*scale, 1)).ravel().tolist(),
+                "difficult": int(each["flag"] == Flag.DIFFICULT),
+            }
+            objects.append(
+                {
+                    "bbox": [left, top, right - left, bottom - top],
+                    "category": (self.table.classes or ())[each["label"]],
+                    "area": (right - left) * (bottom - top) if np.isnan(each["area"]) else each["area"],
+                    "iscrowd": int(each["flag"] == Flag.CROWD),
+                    **{key: value for key, value in optional.items() if value},
+                }
+            )
+        return objects
 
     def class_names(self, label: Any) -> list[str]:
         classes = self.table.classes
@@ -95,6 +132,16 @@ class Record:
 def splits_of(module: DataModule) -> list[str]:
     """Prediction counts only where it has data of its own."""
     return [split.name for role in Role for split in module.catalogue.with_role(role) if not split.borrowed_from]
+
+
+def object_classes(module: DataModule) -> Classes | None:
+    """What must be written beside the objects, if the module has any."""
+    table = next(iter(module.tables.values()))
+    if not table.has_objects:
+        return None
+    ids = {name: id for name, id in zip(table.classes or (), category_ids_of(table), strict=True) if name != BACKGROUND}
+    own = next(leaf.objects.mirrored for leaf in table.leaves.values() if leaf.objects is not None)
+    return Classes(list(ids), ids, mirrored_keypoints(tuple(module.keypoint_names)) if module.keypoint_names else own)
 
 
 def file_name(split: str) -> str:
@@ -115,7 +162,9 @@ def records(module: DataModule, name: str, shuffle: bool = False) -> Iterator[Re
     count = len(split.table)
     for index in np.random.RandomState(0).permutation(count) if shuffle else np.arange(count):
         (piece,) = split.table.pieces(np.array([index]))
-        yield Record(name, piece.table, int(piece.indices[0]), piece.prefix, readers.get(piece.prefix))
+        yield Record(
+            name, piece.table, int(piece.indices[0]), piece.prefix, readers.get(piece.prefix), ImageFormat.of(module)
+        )
 
 
 def each_record(
@@ -139,8 +188,8 @@ def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
     def read(record: Record) -> Content | None:
         try:
             images, values = record.read()
-            for data in images.values():
-                if suffix_of(data) != "npy":
+            for field, data in images.items():
+                if not is_array(data) and record.table.kinds.get(field) is not Kind.MAP:
                     decode(
                         data, needed=lambda size, reduction: (0, 0, 1, 1), format=ImageFormat.of(module)
                     )  # enough to find a cut
@@ -172,8 +221,8 @@ def new_folder(destination: PathLike, module: DataModule) -> Iterator[Path]:
 
 
 def suffix_of(data: bytes) -> str:
-    if data.startswith(b"\x93NUMPY"):
-        return "npy"
+    if is_array(data):
+        return "npy" if data.startswith(b"\x93NUMPY") else "npz" if data.startswith(b"PK") else "safetensors"
     name = (open_image(data).format or "png").lower()
     return "jpg" if name in ("jpeg", "mpo") else name
 

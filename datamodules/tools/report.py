@@ -33,6 +33,7 @@ class Report:
     samples: dict[str, int] = field(default_factory=dict)
     unreadable: list[Problem] = field(default_factory=list)
     incomplete: list[Problem] = field(default_factory=list)
+    mended: list[Problem] = field(default_factory=list)
     leaks: list[list[Copy]] = field(default_factory=list)
     conflicts: list[list[Copy]] = field(default_factory=list)
     duplicates: list[list[Copy]] = field(default_factory=list)
@@ -48,7 +49,8 @@ class Report:
 
     @property
     def problems(self) -> dict[str, list[Problem]]:
-        return {"Unreadable files": self.unreadable, "Missing partners or labels": self.incomplete}
+        mended = {"Images with boxes that are clipped or dropped": self.mended} if self.mended else {}
+        return {"Unreadable files": self.unreadable, "Missing partners or labels": self.incomplete, **mended}
 
     @property
     def copies(self) -> dict[str, list[list[Copy]]]:
@@ -86,6 +88,7 @@ class Report:
             "samples": self.samples,
             "unreadable": [each._asdict() for each in self.unreadable],
             "incomplete": [each._asdict() for each in self.incomplete],
+            "mended": [each._asdict() for each in self.mended],
             "leaks": listed(self.leaks),
             "conflicts": listed(self.conflicts),
             "duplicates": listed(self.duplicates),

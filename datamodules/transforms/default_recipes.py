@@ -31,6 +31,7 @@ class DefaultRecipe:
         centre: The share of the shorter side that a centre crop keeps.
         whole: Whether evaluation resizes the whole image instead, because every pixel is scored.
         exact: Whether the images come at `size`, so that there is nothing to resize.
+        patches: Whether training crops `size` from images at their own scale, and evaluation leaves them as they are.
 
     Example:
         >>> DefaultRecipe(size=(64, 64), mean=(0.5,), std=(0.5,), flip=False)
@@ -45,13 +46,16 @@ class DefaultRecipe:
     centre: float = 0.875
     whole: bool = False
     exact: bool = False
+    patches: bool = False
 
     @classmethod
     def for_kinds(cls, kinds: Collection[Kind]) -> "DefaultRecipe":
+        if Kind.SCALED in kinds:
+            return cls((192, 192), (0.0,), (1.0,), area=None, centre=1.0, whole=True, patches=True)
         if Kind.GUIDE in kinds:
             return cls((512, 512), (0.5,), (0.5,), area=None, flip=False, centre=1.0)
         # A flip would turn "on the left" into a lie, and a small crop would lose what the caption names.
-        if Kind.MASK in kinds:
+        if Kind.MASK in kinds or Kind.MAP in kinds:
             return cls(area=(0.5, 1.0), flip=Kind.TEXT not in kinds, centre=1.0, whole=True)
         return cls(area=(0.9, 1.0), flip=False, centre=1.0) if Kind.TEXT in kinds else cls()
 
@@ -76,7 +80,12 @@ class DefaultRecipe:
         steps = derive_eval_transform(train_transform, self.framing)
         if size is not None and size != output_size(steps):
             return with_geometry(steps, partial(self.sized(size).geometry, False))
-        if self.whole and output_size(train_transform) and not (output_size(steps) or (common_size and common_size())):
+        if (
+            self.whole
+            and not self.patches
+            and output_size(train_transform)
+            and not (output_size(steps) or (common_size and common_size()))
+        ):
             raise OptionError(
                 "Training crops the images, but evaluation must score all their pixels, and they differ in size. "
                 "Give an eval_transform, such as a resize to one size, or set image_size."
@@ -92,6 +101,8 @@ class DefaultRecipe:
         return with_geometry(eval_transform, partial(self.sized(size).geometry, True))
 
     def geometry(self, training: bool, **resize: Any) -> list[Any]:
+        if self.patches:
+            return [v2.RandomCrop(self.size), *self._flips(training)] if training else []
         if training and self.area:
             return [v2.RandomResizedCrop(self.size, scale=self.area, **resize), *self._flips(training)]
         steps = [] if self.exact else central(self.size, self.framing, **resize)

@@ -8,6 +8,7 @@ from torchvision.transforms import InterpolationMode, v2
 from datamodules.kernel.picture import Size
 from datamodules.system.optional import require
 from datamodules.transforms.editing import JITTERS
+from datamodules.transforms.letterbox import Letterbox
 from datamodules.transforms.lowering import crop_padding
 
 
@@ -50,6 +51,10 @@ def for_crop(step: Any, framing: Framing) -> list[Any]:
         return []
     padding = [v2.Pad(crop_padding(step), step.fill, step.padding_mode)] if step.padding else []
     return [*padding, v2.CenterCrop(step.size)]
+
+
+def for_mosaic(step: Any, framing: Framing) -> list[Any]:
+    return [Letterbox(step.size, step.fill)]
 
 
 def for_jitter(step: Any, framing: Framing) -> list[Any]:

@@ -94,7 +94,7 @@ def crop_padding(transform: Any) -> Any:
 def resize(transform: Any, state: State) -> Lowered:
     size = [transform.size] if isinstance(transform.size, int) else transform.size
     if size is None:
-        raise NotFusableError
+        return _resized(Move.RESIZE_TO_FIT, (transform.max_size, transform.max_size, 0), transform, state)
     if len(size) == 2:
         return _resized(Move.RESIZE, _pair(size), transform, state)
     return _resized(Move.RESIZE_SHORTER, (size[0], transform.max_size or 0), transform, state)
@@ -133,6 +133,31 @@ def zoom_out(transform: Any, state: State) -> Lowered:
 def cover(transform: Any, state: State) -> Lowered:
     resized = Step(Move.RESIZE_TO_COVER, transform.size, filters=_resize_filters(transform, state.output))
     return Lowered([resized, Step(Move.CENTER_CROP, transform.size)], state.output)
+
+
+def letterbox(transform: Any, state: State) -> Lowered:
+    steps = _resized(Move.RESIZE_TO_FIT, (*transform.size, 0.5), transform, state).steps
+    if transform.fill is not None:
+        in_form(state, Form.PIL, Form.BYTES)
+        steps.append(Step(Move.CENTER_CROP, transform.size, fill=_padding(transform.fill, state)))
+    return Lowered(steps, state.output)
+
+
+def crop_by_boxes(transform: Any, state: State, probability: float = 1.0) -> Lowered:
+    shape = transform.min_scale, transform.max_scale, transform.min_aspect_ratio, transform.max_aspect_ratio
+    arguments = tuple(map(float, (*shape, transform.trials, probability, *transform.options)))
+    return Lowered([Step(Move.CROP_BY_BOXES, arguments)], state.output)
+
+
+def at_times(transform: Any, state: State) -> Lowered:
+    """Of the steps that change the size, only this crop has a probability of its own in the kernel."""
+    if [type(each) for each in transform.transforms] != [v2.RandomIoUCrop]:
+        raise NotFusableError
+    return crop_by_boxes(transform.transforms[0], state, transform.p)
+
+
+def sanitize(transform: Any, state: State) -> Lowered:
+    return Lowered([Step(least_box=(transform.min_size, transform.min_area))], state.output)
 
 
 def to_tensor(transform: Any, state: State) -> Lowered:

@@ -46,7 +46,7 @@ class Pipeline:
     def compile(
         cls, steps: NumberedSteps, kinds: Kinds, takes: Form, ignore_index: int, fuse: bool, is_view: bool
     ) -> "Pipeline":
-        """`kinds` are those of the fields of pixels. Unless told to `fuse`, it runs every step unchanged."""
+        """`kinds` are those of the fields that it moves. Unless told to `fuse`, it runs every step unchanged."""
         last = steps[-1][1] if steps and is_albumentations(steps[-1][1]) else None
         head, *rest = _stages(steps if last is None else steps[:-1], takes, ignore_index, fuse, is_view)
         assert isinstance(head, Fused)
@@ -57,9 +57,9 @@ class Pipeline:
         for stage in self.rest:
             images = stage.run(images, self.kinds, seed)
         images = {name: self._finished(name, value) for name, value in images.items()}
-        if self.joint is None:
-            return images
-        return self.joint(images, digest(seed, self.steps[-1][0]) if self.is_view else seed)
+        if self.joint is not None:
+            images = self.joint(images, digest(seed, self.steps[-1][0]) if self.is_view else seed)
+        return {name: value.finished() if self.kinds[name].follows else value for name, value in images.items()}
 
     def __call__(self, image: Any, seed: int) -> Any:
         """Transform an image that is an object already."""
@@ -114,12 +114,17 @@ class Pipeline:
         """Compile, or load from Numba's cache, every form of the kernel that the stages call."""
         for stage in self._fused:
             stage.draw(np.empty((0, 2), np.int64), np.empty(0, np.uint64))
-            for kind in self.kinds.values():
+            for kind in self.pixel_kinds.values():
                 for each in stage.passes[kind]:
                     each.warm_up()
-        for kind in self.kinds.values():
+        for kind in self.pixel_kinds.values():
             if kind is not Kind.IMAGE:
                 Pass((), self.head.partners[kind].output).warm_up()
+
+    @property
+    def pixel_kinds(self) -> Kinds:
+        """Those of the fields that the kernel makes."""
+        return {name: kind for name, kind in self.kinds.items() if kind.is_pixels}
 
     @property
     def _fused(self) -> list[Fused]:

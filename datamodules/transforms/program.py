@@ -8,8 +8,9 @@ from typing import Any
 from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Form
-from datamodules.table.fields import IMAGE, Kind
+from datamodules.table.fields import IMAGE, OBJECTS, Kind
 from datamodules.table.samples import SampleViews
+from datamodules.transforms.letterbox import Mosaic
 from datamodules.transforms.pipeline import Pipeline
 from datamodules.transforms.registry import (
     Effect,
@@ -31,12 +32,16 @@ _NUMBERS_PER_VIEW = 1 << 16
 
 @dataclass(frozen=True)
 class Program:
-    """If it `has_views`, there is a pipeline for each and its result is a list. Otherwise there is one."""
+    """If it `has_views`, there is a pipeline for each and its result is a list. Otherwise there is one.
+
+    With a `mosaic`, the pipelines start from its canvas.
+    """
 
     transforms: tuple[Transform, ...]
     kinds: Kinds
     pipelines: tuple[Pipeline, ...]
     has_views: bool = False
+    mosaic: Mosaic | None = None
 
     @classmethod
     def compile(
@@ -51,19 +56,24 @@ class Program:
     ) -> "Program":
         """`kinds` are those of the fields in the image's frame. `lead` is a step that comes before the transform."""
         kinds = {IMAGE: Kind.IMAGE, **(kinds or {})}
-        pixels = {name: kind for name, kind in kinds.items() if kind.is_pixels}
+        pixels = {name: kind for name, kind in kinds.items() if kind.is_pixels or kind.follows}
         unwrap = fuse or len(pixels) > 1  # partners can follow only the steps within a wrapper
         views = views_of(transform)
         shared, own = views or (transform, [None])
         # Steps are numbered from the transform's first, so that a lead does not change what they draw. Those before
         # the views have the same numbers in each, and so the same draws.
         first = list(enumerate((*flatten(lead), *flatten(shared, unwrap)), start=int(lead is None)))
+        mosaic = first.pop(0)[1] if first and isinstance(first[0][1], Mosaic) else None
+        if views and Kind.OBJECTS in kinds.values():
+            raise OptionError("Views cannot share one set of boxes. Make them in train_sample_transform.")
+        if mosaic and set(pixels) - {IMAGE, OBJECTS}:
+            raise OptionError("Mosaic joins images and their objects, but no masks, maps or other images.")
         pipelines = []
         for view, each in enumerate(own, start=1):
             steps = [*first, *enumerate(flatten(each, unwrap), start=view * _NUMBERS_PER_VIEW)]
             _check([step for _, step in steps], kinds)
             pipelines.append(Pipeline.compile(steps, pixels, takes, ignore_index, fuse, views is not None))
-        return cls((*flatten(lead), *flatten(transform)), pixels, tuple(pipelines), views is not None)
+        return cls((*flatten(lead), *flatten(transform)), pixels, tuple(pipelines), views is not None, mosaic)
 
     def __call__(self, image: Any, seed: int) -> Any:
         """Transform an image that is an object already."""
@@ -111,15 +121,21 @@ def _check(transforms: Sequence[Transform], kinds: Kinds) -> None:
             )
         if is_albumentations(step) and number < len(transforms):
             raise OptionError("Put all the Albumentations steps in one albumentations.Compose, as the last step.")
+    if any(isinstance(step, Mosaic) for step in leaves(transforms)):
+        raise OptionError(
+            "Mosaic must be the first step, outside any container, and takes no buckets. It has its own p."
+        )
     coordinates = {name: kind for name, kind in kinds.items() if kind.is_coordinates}
     if coordinates and may_move(transforms):
         raise left_behind(coordinates, transforms)
-    if any(kind in (Kind.GUIDE, Kind.MASK) for kind in kinds.values()):
+    if sum(kind.is_pixels or kind.follows for kind in kinds.values()) > 1:
         for step in leaves([each for each in transforms if not is_albumentations(each)]):
+            if name_of(step) == "ConvertBoundingBoxFormat":
+                raise OptionError("Leave ConvertBoundingBoxFormat out: target_format decides the form of the boxes.")
             if op_of(step).effect in (Effect.MIXED, Effect.UNKNOWN):
                 raise OptionError(
                     f"{name_of(step)} is not known to change only geometry or only colour, so it could misalign "
-                    "the pair. Write it as torchvision's own steps. Or apply it to the whole sample in "
+                    "the pair, or the boxes. Write it as torchvision's own steps. Or apply it to the whole sample in "
                     "train_sample_transform or eval_sample_transform, which get what the rest of the transform gives."
                 )
 
@@ -131,7 +147,8 @@ def left_behind(coordinates: Mapping[Any, Kind], transforms: Any) -> OptionError
     as_values = ", ".join(f'"{each}": "value"' for each in coordinates)
     return OptionError(
         f"The field {name!r} may hold {kind.value} on the image, which would stay behind if {mover} moves its pixels. "
-        "Give a train_transform that only converts or recolours, with no image_size or buckets, and move both in "
+        'Boxes follow once they have a format, as in columns={"boxes": "bbox"}, box_format="xywh". Otherwise, '
+        "give a train_transform that only converts or recolours, with no image_size or buckets, and move both in "
         "train_sample_transform and eval_sample_transform. If the field need not move, say so with "
         f"kinds={{{as_values}}}."
     )

@@ -89,6 +89,7 @@ class Op:
     retypes: bool = False  # its result may be other than bytes in the form that it got
     marks: bool | None = None  # whether its result is a tv_tensors.Image; None if as before
     normalizes: bool = False
+    reads_boxes: bool = False  # it cannot run without them
     reads_mask: bool = False  # its parameters depend on the mask
     fills_with_label: bool = False  # its fill for masks is a class, not padding
 
@@ -157,6 +158,9 @@ _TORCHVISION = {
     "RandomAffine": Op(Effect.MOVES, varies=_affine_is_random, edit=editing.affine),
     "RandomPerspective": Op(Effect.MOVES, varies=_always, edit=editing.perspective, has_probability=True),
     "RandomZoomOut": Op(Effect.MOVES, lowering.zoom_out, _always, has_probability=True),
+    "RandomIoUCrop": Op(Effect.MOVES, lowering.crop_by_boxes, _always, reads_boxes=True),
+    "SanitizeBoundingBoxes": Op(Effect.MOVES, lowering.sanitize, as_v2=lambda step: v2.Identity(), reads_boxes=True),
+    "ClampBoundingBoxes": Op(Effect.COLOURS, lowering.identity),
     "ElasticTransform": Op(Effect.MOVES, varies=_always),
     "AugMix": _policy(),
     "AutoAugment": _policy(policies.auto_augment),
@@ -165,7 +169,7 @@ _TORCHVISION = {
     "ImageClassification": _wrapper(wrappers.classification_preset),
     "SemanticSegmentation": _wrapper(wrappers.segmentation_preset),
     "Compose": Op(Effect.SEQUENCE),
-    "RandomApply": Op(Effect.SEQUENCE, has_probability=True),
+    "RandomApply": Op(Effect.SEQUENCE, lowering.at_times, has_probability=True),
     "RandomChoice": Op(Effect.CHOICE),
     "RandomOrder": Op(Effect.SHUFFLE),
 }
@@ -220,6 +224,8 @@ _ALBUMENTATIONS = {
     **dict.fromkeys(("Compose", "ReplayCompose", "Sequential"), _albumentations(Effect.SEQUENCE)),
     **dict.fromkeys(("OneOf", "OneOrOther", "SomeOf", "RandomOrder"), _albumentations(Effect.CHOICE)),
     "Normalize": _albumentations(Effect.CONVERTS, normalizes=True),
+    **dict.fromkeys(("BBoxSafeRandomCrop", "AtLeastOneBBoxRandomCrop"), _albumentations(Effect.MOVES, varies=_always)),
+    "RandomSizedBBoxSafeCrop": _albumentations(Effect.SIZES, varies=_always, for_eval=evaluation.unknowable),
     "Lambda": _albumentations(Effect.UNKNOWN, varies=None),
     "CLAHE": _albumentations(Effect.COLOURS, varies=_ranges("clip_limit"), for_eval=evaluation.for_clahe),
     "PadIfNeeded": _albumentations(
@@ -247,6 +253,8 @@ _LIBRARIES = {
     "datamodules.transforms.": {
         "Cover": Op(Effect.SIZES, lowering.cover),
         "FloorCenterCrop": Op(Effect.SIZES, lowering.floor_center_crop),
+        "Letterbox": Op(Effect.SIZES, lowering.letterbox),
+        "Mosaic": Op(Effect.SIZES, varies=_always, for_eval=evaluation.for_mosaic),
         "Views": _VIEWS,
     },
 }

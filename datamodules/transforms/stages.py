@@ -1,9 +1,10 @@
 """The two kinds of stage in a program: steps that the kernel does, and a step that runs unchanged.
 
 Each has `draw`, which gives its parameters as values, and `apply`, which uses them on one field. Between stages, the
-image is what torchvision would have, and its partners are pictures.
+image is what torchvision would have, and its partners are pictures or followers.
 """
 
+import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,16 +15,19 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
 
 from datamodules.kernel.passes import Pass, split_into_passes
-from datamodules.kernel.picture import Picture, as_image
+from datamodules.kernel.picture import Picture, Size, as_image
 from datamodules.kernel.steps import NO_PARAMETERS, Drawer, Form, Output, Parameters, Step
 from datamodules.system.hashing import digest
-from datamodules.system.seeding import reseed
+from datamodules.system.seeding import random_states_kept, reseed
 from datamodules.table.fields import IMAGE, Kind
+from datamodules.transforms.following import Followers, follow
 from datamodules.transforms.fusing import lower
 from datamodules.transforms.kinds import Partner
 from datamodules.transforms.lowering import State, not_fusable
+from datamodules.transforms.motions import Follower, Motion
 from datamodules.transforms.registry import (
     CONTAINERS,
     Effect,
@@ -35,6 +39,7 @@ from datamodules.transforms.registry import (
     op_of,
     probability,
 )
+from datamodules.transforms.shapes import Shapes
 
 Images = dict[str, Any]  # one sample's, by field
 Kinds = Mapping[str, Kind]
@@ -77,20 +82,36 @@ class Unfused:
                 random.seed(own_seed)
         for stage in self.chosen() if len(images) > 1 else [self]:
             if len(images) == 1 or not stage.moves:
-                images = {**images, IMAGE: stage.on_image(stage.transform, images[IMAGE])}
-            elif (parameters := stage.draw(images[IMAGE])) is not None:
+                images = images | stage.recoloured({name: images[name] for name in images if kinds[name] is Kind.IMAGE})
+            elif (parameters := stage.draw(images)) is not None:
                 images = {name: stage.apply(kinds[name], value, parameters) for name, value in images.items()}
+                images |= {name: _in_frame_of(images[IMAGE], images[name]) for name in images if kinds[name].follows}
         return images
 
-    def draw(self, image: Any) -> dict[str, Any] | None:
+    def recoloured(self, images: Images) -> Images:
+        """Each image gets the same draws."""
+        *others, last = images
+        result = {}
+        for name in others:
+            with random_states_kept():
+                result[name] = self.on_image(self.transform, images[name])
+        return result | {last: self.on_image(self.transform, images[last])}
+
+    def draw(self, images: Images) -> dict[str, Any] | None:
         """None if the step does not apply this time."""
-        return self._v2.make_params([image]) if _applies(self._v2) else None
+        boxes = [each.as_boxes() for each in images.values() if isinstance(each, Shapes)]
+        applies = _applies(self._v2) and not (op_of(self.transform).reads_boxes and not len(boxes[0]))
+        return self._v2.make_params([images[IMAGE], *boxes]) if applies else None
 
     def apply(self, kind: Kind, value: Any, parameters: dict[str, Any]) -> Any:
         if kind is Kind.IMAGE:
             return self.on_image(lambda image: self._v2.transform(image, parameters), value)
         if fixed := self._for_partners:
+            if kind.follows:
+                return fixed.follow(value.size, 0, {"": value})[1][""]
             return fixed.apply(kind, value, fixed.draw.one(value.size, 0))
+        if kind.follows:
+            return value.transformed(lambda each: self._padding_with_zeros.transform(each, parameters))
         return Picture.of(np.asarray(self._twins[kind].transform(as_image(value.pixels), parameters)))
 
     def on_image(self, transform: Transform, image: Any) -> Any:
@@ -126,14 +147,30 @@ class Unfused:
     @cached_property
     def _for_partners(self) -> "Fused | None":
         """A step that draws nothing is the kernel's on the partners, which lets even CenterCrop pad a mask rightly."""
-        lowered = lower(self._v2, State(Output()))
+        lowered = lower(self.transform, State(Output()))
         if lowered is None or not all(step.is_fixed for step in lowered.steps):
             return None
         return Fused(Form.PIL, tuple(lowered.steps), Output(), partners=self.partners, is_last_move=False)
 
     @cached_property
+    def _padding_with_zeros(self) -> Any:
+        twin = copy.deepcopy(self._v2)
+        if hasattr(twin, "interpolation"):
+            twin.interpolation = InterpolationMode.NEAREST
+        if hasattr(twin, "fill"):
+            vars(twin).update(fill=0, _fill={"others": 0})
+        return twin
+
+    @cached_property
     def _twins(self) -> dict[Kind, Any]:
         return {kind: partner.unfused(self._v2) for kind, partner in self.partners.items()}
+
+
+def _in_frame_of(image: Any, follower: Follower) -> Follower:
+    """Pillow and torch round the size of an expanded rotation differently."""
+    height, width = v2.functional.get_size(image)
+    top, left = (follower.size[0] - height) // 2, (follower.size[1] - width) // 2
+    return follower if follower.size == (height, width) else follower.moved(Motion.window(top, left, (height, width)))
 
 
 def _applies(step: Any) -> bool:
@@ -163,9 +200,20 @@ class Fused:
             for stage in self.originals:
                 images = stage.run(images, kinds, seed)
             return images
-        parameters = self.draw.one(picture.size, seed)
-        moved = {name: value for name, value in images.items() if self.moves} | {IMAGE: picture}
-        return images | {name: self.apply(kinds[name], value, parameters) for name, value in moved.items()}
+        followers = {name: value for name, value in images.items() if kinds[name].follows}
+        parameters, followers = self.follow(picture.size, seed, followers)
+        moved = {name: value for name, value in images.items() if self.moves and name not in followers}
+        moved |= {
+            name: _as_picture(images[name], self.takes)
+            for name in images
+            if kinds[name] is Kind.IMAGE and name != IMAGE
+        }
+        moved[IMAGE] = picture
+        return images | followers | {name: self.apply(kinds[name], value, parameters) for name, value in moved.items()}
+
+    def follow(self, size: Size, seed: int, followers: Followers) -> tuple[Parameters, dict[str, Follower]]:
+        """The parameters for one image, and its followers after all the steps."""
+        return follow(self.steps, self.draw, size, seed, followers) if followers else (self.draw.one(size, seed), {})
 
     @cached_property
     def draw(self) -> Drawer:

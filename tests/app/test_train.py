@@ -171,8 +171,8 @@ def test_folds_as_a_multirun(photos):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["data=image_folder"], "data.root has no value"),
-        (["data=image_folder", "data.root=nowhere"], "nowhere is not a folder"),
+        (["data=segmentation"], "data.root has no value"),
+        (["data=image_folder", "data.root=nowhere"], "nowhere is neither a folder"),
         ([*FOLDER, "data.batchsize=4"], "Did you mean 'batch_size'"),
         ([*FOLDER, "trainer.max_epoch=4"], "max_epoch"),
         ([*FOLDER, "task=test"], "needs a checkpoint"),

@@ -1,5 +1,7 @@
 """Datasets and mixtures go the way that tables do, so they get buckets, device normalisation and read-ahead."""
 
+import time
+
 import pytest
 import torch
 from lightning_utilities import apply_to_collection
@@ -61,7 +63,11 @@ def test_a_mixture_reads_remote_images_ahead(tmp_path):
         server.requests = 0
         batches = iter(far)
         seen = [next(batches) for _ in range(4)]
-        assert server.requests > sum(int(batch["module"].sum()) for batch in seen)
+        for _ in range(600):  # the requests come from other threads
+            if is_ahead := server.requests > sum(int(batch["module"].sum()) for batch in seen):
+                break
+            time.sleep(0.05)
+        assert is_ahead
         assert pixels([*seen, *batches]) == pixels(near)
 
 

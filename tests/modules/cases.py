@@ -7,9 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch.utils.data import Dataset
+from torchvision.transforms import v2
 
 import datamodules as dms
 from tests.data import class_folders, encode, jpeg, photo, png, tar, write
+from tests.objects.scenes import coco
 from tests.tiny import clip_processor
 
 COUNT = 23
@@ -115,6 +117,12 @@ def vision_language(root):
     clip_processor().save_pretrained(root / "processor")
     arguments = {"train": root / "a.json", "processor": clip_processor()}
     return dms.VisionLanguageDataModule, arguments
+
+
+@case
+def detection(root):
+    steps = [dms.Mosaic(16), v2.RandomIoUCrop(), v2.Resize((16, 16)), v2.ToImage()]
+    return dms.DetectionDataModule, {"train": coco(root, count=COUNT), "train_transform": steps, "targets": ["masks"]}
 
 
 class Augmenting(Dataset):

@@ -111,3 +111,13 @@ def test_damage_and_change(tmp_path):
     with pytest.raises(DataError, match="changed or replaced"):
         column(module, "id")
     assert module.with_options().classes == ["ant", "wasp"]
+
+
+def test_archives_beside_folders_and_within_paths(tmp_path):
+    write(tmp_path, {f"photos/train/{path}": content for path, content in CLASSES.items()})
+    zipped("photos/val.zip", {"bee/9.png": png(9)})
+    with pytest.raises(DataError, match=r"val\.zip would go unused"):
+        ImageFolderDataModule("photos").setup()
+    module = ImageFolderDataModule(train="photos/train", test="photos/val.zip", **OPTIONS)
+    assert column(module, "label", "test") == [1]
+    assert len(column(ManifestDataModule(["photos/val.zip/bee/9.png"], **OPTIONS), "image")) == 1

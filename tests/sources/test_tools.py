@@ -188,6 +188,8 @@ def test_masks_move_with_what_a_loader_gives(tmp_path):
     folders, flip = {"image": "{id}.npy", "mask": "{id}_ids.png"}, v2.RandomHorizontalFlip(1)
     batch = PairedImageDataModule("pairs", folders, loader=bands, train_transform=flip).first_batch()
     assert (batch["image"].shape, batch["mask"][0].tolist()) == ((1, 5, 4, 6), ids[:, ::-1].tolist())
+    with pytest.raises(OptionError, match="ToImage"):
+        PairedImageDataModule("pairs", folders, loader=np.load, train_transform=flip).first_batch()
 
 
 def test_null_partitions_and_lists_of_classes():
@@ -231,3 +233,49 @@ def test_one_line_says_how_a_manifest_was_read(tmp_path, caplog):
         ManifestDataModule("list.csv", columns={"label": "species"}).setup()
     (line,) = (each for each in caplog.messages if each.startswith("Read"))
     assert "';' and a header on line 2, with label from 'species', image from 'File'; 'site' as they are" in line
+
+
+def test_a_blank_is_not_outside_a_list():
+    frame = FRAME.assign(language=["en", "", "de"])
+    assert column(ManifestDataModule(frame, filters=[("language", "not in", ["en"])], **OPTIONS), "id") == PATHS[2:]
+    with pytest.raises(OptionError, match="needs a list"):
+        ManifestDataModule(frame, filters=[("language", "not in", "en")]).setup()
+
+
+def test_other_things_in_memory():
+    for records in (FRAME[["image", "label"]].to_numpy(), pandas.DataFrame(zip(PATHS, "bab", strict=True))):
+        assert column(ManifestDataModule(records, **OPTIONS), "label") == [1, 0, 1]
+    assert column(ManifestDataModule(FRAME.image, **OPTIONS), "id") == PATHS
+    module = ManifestDataModule({"N": [0], "kind": ["bee"]}, columns={"image": "{kind}/{n:01d}.png"}, **OPTIONS)
+    assert column(module, "id") == PATHS[:1]
+    for wrong, message in ((iter(PATHS), "Make a list"), (pandas.concat([FRAME, FRAME.label], axis=1), "two columns")):
+        with pytest.raises(ValueError, match=message):
+            ManifestDataModule(wrong).setup()
+
+
+@pytest.mark.parametrize("ending", ["", ","])
+def test_files_that_were_joined(tmp_path, ending):
+    first = f"image,label\n{PATHS[0]},1{ending}\n"
+    write(
+        tmp_path, {"a.csv": f"{first}\ufeffimage,label\n{PATHS[1]},0\n", "b.csv": f"{first}label,image\n0,{PATHS[1]}\n"}
+    )
+    assert column(ManifestDataModule("a.csv", **OPTIONS), "label") == [1, 0]
+    with pytest.raises(DataError, match="line 3 is the header again"):
+        ManifestDataModule("b.csv").setup()
+
+
+def test_held_out_data_takes_only_its_own_rows_and_tells_of_overlaps(caplog):
+    module = ManifestDataModule(FRAME, FRAME.assign(split=["test", "val", "test"]), **{**OPTIONS, "val_split": None})
+    assert column(module, "id", "val") == [PATHS[1]]
+    assert "1 images of val are in train too" in caplog.text
+
+
+def test_dotted_names_and_cut_members_of_a_shard(tmp_path):
+    members = {f"{key}.{end}": each for key in ("a", "b", "c", "a.1") for end, each in (("png", png(0)), ("cls", "0"))}
+    assert len(column(WebDatasetDataModule(tar(tmp_path / "a.tar", members), **OPTIONS), "id")) == 4
+    with pytest.raises(DataError, match="compression is damaged"):
+        WebDatasetDataModule(tar(tmp_path / "b.tar", {"0.png": png(0), "0.cls.gz": gzip.compress(b"123")[:13]})).setup()
+    shard = tar(tmp_path / "c.tar", {"train/0.png": png(0), "test/1.png": png(1)})
+    with pytest.raises(DataError, match=r'pattern="\{split\}/\*\*"'):
+        WebDatasetDataModule(shard).setup()
+    assert column(WebDatasetDataModule(shard, pattern="{split}/**", **OPTIONS), "id") == ["c.tar/train/0"]

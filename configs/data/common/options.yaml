@@ -39,6 +39,9 @@ tokenizer: null
 # Labels
 classes: null
 label_type: null
+target_format: torchvision
+targets: []
+keypoint_names: null
 
 # Splits
 val_split: null

@@ -56,18 +56,21 @@ class ReferenceModel(LightningModule):
                 if _key(prefix, name) not in self.metrics:
                     self.metrics[_key(prefix, name)] = make()
 
-    def score(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    def batch_fields(self, batch: Any) -> Batch:
+        return fields(batch)
+
+    def score(self, batch: Batch) -> tuple[Tensor, tuple[Any, Any] | None]:
         """The loss, and the predictions and targets for the other metrics."""
         raise NotImplementedError
 
     def training_step(self, batch: Any) -> Tensor:
-        return self._step("train", fields(batch))
+        return self._step("train", self.batch_fields(batch))
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._step("val", fields(batch), dataloader_idx)
+        self._step("val", self.batch_fields(batch), dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._step("test", fields(batch), dataloader_idx)
+        self._step("test", self.batch_fields(batch), dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         raise OptionError(f"task=predict writes a CSV file of labels, which {type(self).__name__} does not give.")

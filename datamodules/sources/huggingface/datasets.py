@@ -17,7 +17,7 @@ from PIL import Image
 from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow, listing, naming
 from datamodules.sources.manifest import paths as manifest_paths
-from datamodules.sources.naming import ColumnMap, is_image_name
+from datamodules.sources.naming import OBJECT_KEYS, ColumnMap, is_image_name
 from datamodules.sources.selection import Selection
 from datamodules.system.files import absolute
 from datamodules.system.hashing import digest
@@ -26,7 +26,7 @@ from datamodules.system.seeding import random_states_kept
 from datamodules.system.storage import file_stamp
 from datamodules.table import Column, ImageColumn, Items, Table, Values
 from datamodules.table.columns import Arrow, is_text
-from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, TEXT
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, OBJECTS, TEXT
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import SPLITS
 
@@ -162,9 +162,18 @@ def _known(columns: ColumnMap | None, names: Collection[str], split: str, datase
 
 
 def class_names(features: Any, sources: Mapping[str, str]) -> list[str] | None:
-    feature = (features or {}).get(sources.get(LABEL))
-    names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
+    """Of the label, which may lie within records, or else of the objects."""
+    source, feature = sources.get(LABEL, OBJECTS), features or {}
+    for key in [source] if source in feature else source.split("."):
+        feature = _member(feature).get(key) if isinstance(_member(feature), Mapping) else None
+    if isinstance(record := _member(feature), Mapping):
+        feature = next((record[key] for key in OBJECT_KEYS["label"] if key in record), None)
+    names: list[str] | None = getattr(_member(feature), "names", None)
     return names
+
+
+def _member(feature: Any) -> Any:
+    return getattr(feature, "feature", feature)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from datamodules.sources.text import CHUNK_ROWS, ENCODING, Chunk, read_blocks, r
 from datamodules.table.columns import Arrow
 
 _LINES_TO_LOOK_AT = 200
+_BOM = "\ufeff"  # which starts each file that a spreadsheet saves
 
 
 def read_delimited(
@@ -49,7 +50,7 @@ def _chunks(path: Path, encoding: str, dialect: Dialect) -> Iterator[Chunk]:
             for cells, lines in _irregular(path, encoding, replace(dialect, line=first)):
                 yield chunk({name: pa.array(cells[at :: len(names)]) for at, name in enumerate(names)}, lines)
             return
-        kept = np.flatnonzero(~_are_no_records(table, dialect.header))
+        kept = np.flatnonzero(~_are_no_records(table, dialect.header, path, first))
         if len(kept):
             table = table if len(kept) == len(table) else table.take(kept)
             yield chunk({name: table[name].combine_chunks() for name in names}, first + kept)
@@ -90,15 +91,26 @@ def _is_well_quoted(block: bytes, delimiter: str) -> bool:
     return bool(pc.match_substring_regex(pa.array([block], pa.large_binary()), cells)[0].as_py())
 
 
-def _are_no_records(table: pa.Table, header: Row | None) -> npt.NDArray[np.bool_]:
+def _are_no_records(table: pa.Table, header: Row | None, path: Path, first: int) -> npt.NDArray[np.bool_]:
     """Blank rows, and the header again where files were joined."""
     blank, repeated = np.ones(len(table), bool), np.full(len(table), header is not None)
-    for at, column in enumerate(table.columns):
+    for column in table.columns:
         if blank.any():
             blank &= np.asarray(pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)))
         if header and repeated.any():
-            repeated &= np.asarray(pc.equal(column, header[at]))
+            repeated &= np.asarray(pc.is_in(column, pa.array([*header, *(_BOM + name for name in header)])))
+    for row in np.flatnonzero(repeated & ~blank).tolist():
+        repeated[row] = _is_header_again([column[row].as_py() for column in table.columns], header, path, first + row)
     return np.asarray(blank | repeated)
+
+
+def _is_header_again(row: Row, header: Row | None, path: Path, line: int) -> bool:
+    if not header or not row or row[0].removeprefix(_BOM) not in header:
+        return False
+    names = [row[0].removeprefix(_BOM), *row[1:]]
+    if names != header and sorted(names) == sorted(header):
+        raise DataError(f"{path}, line {line} is the header again, in another order. Give the files as a list instead.")
+    return names == header
 
 
 def _irregular(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[list[str], list[int]]]:
@@ -107,8 +119,10 @@ def _irregular(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[li
     cells: list[str] = []
     lines: list[int] = []
     for line, row in _rows(path, read_lines(path, encoding), dialect):
-        if len(row) != width or not row[0].strip() or row == header:
-            if row == header or not "".join(row).strip():
+        if _is_header_again(row, header, path, line):
+            continue
+        if len(row) != width or not row[0].strip():
+            if not "".join(row).strip():
                 continue
             if len(row) < width or "".join(row[width:]).strip():
                 remedy = (

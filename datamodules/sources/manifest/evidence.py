@@ -12,7 +12,7 @@ from datamodules.options import LabelType
 from datamodules.sources import archives, arrow
 from datamodules.sources.manifest.dialect import is_wordy
 from datamodules.sources.manifest.paths import are_numbered
-from datamodules.sources.naming import is_image_name
+from datamodules.sources.naming import is_image_name, look_like_splits
 from datamodules.table import Files, Table, Values
 from datamodules.table.columns import Arrow
 from datamodules.table.fields import ID, IMAGE, KIND_BY_NAME, LABEL, TEXT
@@ -28,6 +28,11 @@ def unnamed_field(paths: Arrow, cells: Arrow, position: str, where: str) -> str:
     values = (each for value in arrow.to_values(cells) for each in (value if isinstance(value, list) else [value]))
     texts = [each.strip() for each in values if isinstance(each, str)]
     names = {text for text in set(texts) if not all(map(NUMBER.fullmatch, text.split()))}
+    if look_like_splits(names):
+        raise DataError(
+            f"{where} has no header, and {summarize(sorted(names))} could be splits or classes. "
+            f'Say which: columns={{"split": {position}}}, or columns={{"label": {position}}}.'
+        )
     if any(map(_has_several_words, names)):
         is_label = 1 < len(names) <= len(texts) / 2
     else:

@@ -66,11 +66,11 @@ def tidy(paths: Arrow, start: Path, where: str) -> Arrow:
 
 def without_stars(paths: Arrow, start: Path) -> Arrow:
     """A template such as "part_*/{id}.jpg" leaves the folder open. Each path gets the one that has its file."""
-    first = paths[0].as_py() if len(paths) else None
-    folder = re.match(r".*\*[^/]*/", first or "")
+    first = paths[0].as_py() or "" if len(paths) else ""
+    folder = re.match(r".*\*[^/]*/", first)
     if folder is None or archives.is_file(start / first):
         return paths
-    expression, found = patterns.compiled(folder[0]), {}
+    expression, found = patterns.compiled(folder[0]), dict[str, str]()
     for name in map(nfc, listing.walk(start)):
         if (match := expression.match(name)) and found.setdefault(folder[0] + name[match.end() :], name) != name:
             raise DataError(f"{start / name} is in another of the folders {folder[0]!r} too. Narrow the star.")

@@ -201,7 +201,7 @@ class Manifest:
 
     def _chunks(self, path: Path) -> Iterator[Chunk]:
         if self.records is not None:
-            return read_document(in_memory.as_document(self.records), self._title)
+            return read_document(in_memory.as_records(self.records, self._columns), self._title)
         if re.match(r'\s*(\{|\[\s*[\[{"\]])', read_text(path, self.encoding, 4096)):
             return read_json(path, self.encoding)
         # A number counts columns, so a cell that has it is no sign of a header.

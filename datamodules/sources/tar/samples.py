@@ -64,26 +64,25 @@ def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[
 
     Otherwise the dots belong to the key, or "cat.1.jpg" and "cat.2.jpg" would be one sample.
     """
-    stems = {posixpath.splitext(name)[0] for name in names}
+    present, stems = set(names), {posixpath.splitext(name)[0] for name in names}
     firsts = [_at_first_dot(name) for name in names]
     keys, spread = {key for key, _ in firsts}, Counter(suffix for _, suffix in firsts)
     result = []
     for name, (key, suffix) in zip(names, firsts, strict=True):
         stem, last = posixpath.splitext(name)
         inner, word = posixpath.splitext(stem)
-        double, is_word = (word + last)[1:].lower(), word[1:2].isalpha()
+        double = (word + last)[1:].lower()
+        # Where a key has the same kind of member already, and few others have this one, it is another sample.
+        is_another = key + last in present and 2 * spread[suffix] < len(keys)
         if is_image_name(word):  # as in "7.jpg.txt"
             result.append((inner, last[1:].lower()))
         elif suffix in mapped and "." in suffix:
             result.append((key, suffix))
-        elif (
-            double in mapped
-            or word[1:].lower() in (*mapped, *_PAIR)
-            or conventional(word[1:])
-            or (is_word and inner in stems)
-        ):
+        elif double in mapped or word[1:].lower() in (*mapped, *_PAIR) or conventional(word[1:]):
             result.append((inner, double) if word else (stem, last[1:].lower()))
-        elif key in stems or (suffix[:1].isalpha() and spread[suffix] >= len(keys) > 1):
+        elif word[1:2].isalpha() and inner in stems and not is_another:
+            result.append((inner, double))
+        elif (key in stems and not is_another) or (suffix[:1].isalpha() and spread[suffix] >= len(keys) > 1):
             result.append((key, suffix))
         else:
             result.append((stem, last[1:].lower()))
@@ -101,7 +100,7 @@ def _check_numbered_images(keys_and_suffixes: list[tuple[str, str]], title: str)
     numbers: dict[str, list[str]] = {}
     for key, suffix in keys_and_suffixes:
         head, _, number = key.rpartition(".")
-        if not (head and number.isdigit() and is_image_name(f".{suffix}")):
+        if not (head and number.isdigit() and is_image_name(f".{suffix}")) or "." in suffix:
             return
         numbers.setdefault(head, []).append(f"{number}.{suffix}")
     for head, own in numbers.items():
@@ -153,9 +152,7 @@ def _take_from_json(row: dict[str, Any], columns: ColumnMap) -> None:
         return
     for field, name in columns.items():
         if str(name).startswith("json."):
-            row[field] = row
-            for key in str(name).split("."):
-                row[field] = row[field].get(key) if isinstance(row[field], dict) else None
+            (row[field],) = arrow.dug([details], str(name), "json")
     by_name = {normalize_name(key): value for key, value in details.items()}
     for field in {LABEL, TEXT} - columns.keys() - row.keys():
         if name := next((name for name in names_of(field) if name in by_name), None):

@@ -16,13 +16,16 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow, patterns
 from datamodules.sources.index import indexed
+from datamodules.sources.naming import look_like_splits
+from datamodules.sources.objects.annotations import Classes
+from datamodules.sources.objects.records import with_objects
 from datamodules.sources.selection import Selection
 from datamodules.sources.tar.members import seekable
 from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
 from datamodules.system.progress import track
 from datamodules.system.storage import File, NotFoundError, RefusedError, RemoteFile
 from datamodules.table import Column, Numbers, Spans, Table, Values
-from datamodules.table.fields import IMAGE, LABEL, TEXT
+from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.remote import RemoteSpans
 from datamodules.table.skipped import Skipped
 
@@ -53,10 +56,11 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
     present = [
         name for name in table.column_names if name not in (KEY, PROBLEM) and table[name].null_count < len(table)
     ]
-    for field, suffix in {IMAGE: "an image's suffix", **selection.columns}.items():
+    for field, suffix in {IMAGE: "jpg", **selection.columns}.items():
         if suffix is not None and field not in present and (field == IMAGE or split in ("train", "val")):
             raise DataError(
-                f"{summarize(titles)} has no members with {suffix!r}, only {summarize(present, 20)}. Set columns=."
+                f"{summarize(titles)} has no {field}, such as {suffix!r}, only {summarize(present, 20)}. "
+                f'Name the suffix, as in columns={{"{field}": "{min(present, default="png")}"}}.'
             )
     values = {
         name: arrow.column_of(name, table[name], titles[0], "", ()) for name in present if table[name].type != SPAN
@@ -65,6 +69,8 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
         values |= patterns.columns_from(
             pc.struct_field(table[IMAGE], "member").to_pylist(), selection.pattern, titles[0]
         )
+    if split == "train" and selection.pattern is None and "split" not in selection.columns:
+        _check_no_split_folders(table[KEY], titles)
     passing = selection.kept_rows(values, split, summarize(titles))
     kept = np.arange(len(table)) if passing is None else passing
     problems = {row: table[PROBLEM][row].as_py() for row in np.flatnonzero(table[PROBLEM].is_valid()).tolist()}
@@ -96,16 +102,29 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
             # A shard holds an image once for each of its captions, and a split must keep those together.
             spans = Spans(files, titles, shard_of, offsets, sizes, members, checksums if TEXT in present else None)
             made[name] = RemoteSpans(spans, remote, checksums) if remote else spans
-    return _as_packed(arrow.sample_table(made | values, names), shards)
+    return _as_packed(arrow.sample_table(made | values, names), shards, split, skipped)
 
 
-def _as_packed(table: Table, shards: Sequence[File]) -> Table:
+def _check_no_split_folders(keys: pa.ChunkedArray, titles: Sequence[str]) -> None:
+    nested = keys.filter(pc.match_substring(keys, "/"))
+    tops = pc.unique(pc.list_element(pc.split_pattern(nested, "/", max_splits=1), 0)).to_pylist()
+    if look_like_splits(tops):
+        raise DataError(
+            f"{summarize(titles)} has members in {summarize(tops)}, which would all be trained on. "
+            'Keep them apart with pattern="{split}/**", or merge them with columns={"split": None}.'
+        )
+
+
+def _as_packed(table: Table, shards: Sequence[File], split: str, skipped: Skipped) -> Table:
     """With the class names, or the kind of label, that `pack` noted beside the shards."""
     by_folder = {posixpath.dirname(shard.title): shard for shard in shards}
-    notes = [_pack_note(shard) for shard in by_folder.values()] if LABEL in table.columns else [{}]
+    notes = [_pack_note(shard) for shard in by_folder.values()] if {LABEL, "json"} & table.columns.keys() else [{}]
     if any(note.get("classes") != notes[0].get("classes") for note in notes):
         raise DataError(f"The shards in {summarize(by_folder)} number their classes differently. Use MixedDataModule.")
-    labels = table.columns.get(LABEL)
+    if objects := notes[0].get("objects"):
+        return with_objects(table, "xywh", split, (), skipped, Classes(**objects))
+    if (labels := table.columns.get(LABEL)) is None:
+        return table
     if notes[0].get("label_type") == "regression":
         return table.with_column(LABEL, Numbers(np.array(table.take(LABEL), np.float32)))
     if (classes := notes[0].get("classes")) and isinstance(labels, Values):
@@ -132,6 +151,8 @@ def _pack_note(shard: File) -> dict[str, Any]:
 
 
 def _index(shard: File, selection: Selection) -> tuple[File, pa.Table]:
-    file, purpose = seekable(shard), ("samples", selection.columns, selection.pattern is None)
-    (table,) = indexed(shard, purpose, lambda: [samples_in(file, shard.title, selection.columns, selection.pattern)])
+    file = seekable(shard)
+    columns = {**{name: name for name in selection.stored if name not in IMAGE_FIELDS}, **selection.columns}
+    purpose = "samples", columns, selection.pattern is None
+    (table,) = indexed(shard, purpose, lambda: [samples_in(file, shard.title, columns, selection.pattern)])
     return file, table

@@ -1,0 +1,3 @@
+_target_: datamodules.app.models.Detector
+size: 192
+lr: 0.002

@@ -1,0 +1,96 @@
+"""The reader for a program that starts with a Mosaic: it lays out the canvas from several rows."""
+
+import numpy as np
+
+from datamodules.decode.images import ImageFormat
+from datamodules.decode.masks import MaskFormat
+from datamodules.kernel.picture import Picture, Pixels
+from datamodules.loading.reader import Frame, ImageReader, Opened
+from datamodules.system.hashing import digest, keyed
+from datamodules.table import Table
+from datamodules.table.fields import OBJECTS, Kind
+from datamodules.table.skipped import MOST_IN_A_ROW, raise_unless_bad_sample
+from datamodules.transforms.letterbox import Letterbox, Mosaic
+from datamodules.transforms.motions import Motion
+from datamodules.transforms.program import Program
+from datamodules.transforms.shapes import Shapes
+
+_Tile = tuple[Pixels, Shapes | None]
+_QUADRANTS = ((True, True), (True, False), (False, True), (False, False))  # whether above, and left of, the centre
+_KEY = digest("mosaic")
+
+
+def tile_program(mosaic: Mosaic, program: Program) -> Program:
+    """Its one step is fixed, so the cache keeps the tiles ready to lay."""
+    return Program.compile(Letterbox(mosaic.size, fill=None), program.kinds)
+
+
+class MosaicReader(ImageReader):
+    """`tiles` reads each row of the `table` under the `tiling` program."""
+
+    def __init__(self, table: Table, tiles: ImageReader, tiling: Program, program: Program) -> None:
+        super().__init__(tiles.column, Kind.IMAGE, program, ImageFormat(), MaskFormat())
+        assert program.mosaic
+        self._table, self._tiles, self._tiling, self._mosaic = table, tiles, tiling, program.mosaic
+        self._blank = np.full((2 * self._mosaic.size[1], 3), self._mosaic.fill, np.uint8).ravel()
+
+    @property
+    def needs_each_sample(self) -> bool:
+        return True
+
+    def is_cached(self, row: int) -> bool:
+        return self._tiles.is_cached(row)
+
+    def open(self, row: int, frame: Frame, data: bytes | None = None) -> Opened:
+        mosaic, (height, width) = self._mosaic, self._mosaic.size
+        key = digest(_KEY, frame.seed)
+        chance, down, across = (keyed(np.arange(3), key) / 2.0**64).tolist()
+        tiles = [self._tile(row, data)]
+        if chance < mosaic.p and (mosaic.until_epoch is None or frame.epoch < mosaic.until_epoch):
+            tiles += self._others(key)
+            y, x = int(height * (0.5 + down)), int(width * (0.5 + across))
+            corners = [
+                (y - pixels.shape[0] * is_above, x - pixels.shape[1] * is_left)
+                for (pixels, _), (is_above, is_left) in zip(tiles, _QUADRANTS, strict=False)
+            ]
+        else:
+            rows, columns = tiles[0][0].shape[:2]
+            corners = [(height - (rows + 1) // 2, width - (columns + 1) // 2)]
+        size = 2 * height, 2 * width
+        canvas = np.empty((*size, 3), np.uint8)
+        canvas.reshape(size[0], -1)[:] = self._blank
+        objects = []
+        for (pixels, shapes), (top, left) in zip(tiles, corners, strict=True):
+            _paste(canvas, pixels, top, left)
+            if shapes is not None:
+                objects.append(shapes.moved(Motion.window(-top, -left, size)))
+        frame.read_followers = lambda size: {OBJECTS: Shapes.joined(objects)} if objects else {}
+        frame.parameters_for(size)
+        return Picture.of(canvas), self.passes
+
+    def _tile(self, row: int, data: bytes | None = None) -> _Tile:
+        frame = self._tiles.frame(self._tiling, row, 0, 0)
+        picture, (passes,) = self._tiles.open(row, frame, data)
+        for each in passes:
+            picture = each(picture, frame.parameters[0]) if each.steps else picture
+        shapes = frame.followers[0].get(OBJECTS)
+        return picture.pixels, shapes if isinstance(shapes, Shapes) else None
+
+    def _others(self, key: int) -> list[_Tile]:
+        """A bad one gives way to the next. It is reported when its own turn comes."""
+        tiles: list[_Tile] = []
+        indices = (keyed(np.arange(3, 3 + MOST_IN_A_ROW), key) % np.uint64(len(self._table))).astype(np.int64)
+        for row in self._table.rows_at(indices).tolist():
+            try:
+                tiles.append(self._tile(row))
+            except Exception as error:
+                raise_unless_bad_sample(error, self.column.name(row))
+            if len(tiles) == len(_QUADRANTS) - 1:
+                break
+        return tiles
+
+
+def _paste(canvas: Pixels, pixels: Pixels, top: int, left: int) -> None:
+    """As much of it as lies on the canvas."""
+    place = canvas[max(top, 0) : top + pixels.shape[0], max(left, 0) : left + pixels.shape[1]]
+    place[:] = pixels[max(-top, 0) :, max(-left, 0) :][: place.shape[0], : place.shape[1]]

@@ -1,0 +1,1 @@
+"""Boxes, masks and keypoints: COCO, YOLO, VOC, and the records of any other source."""
