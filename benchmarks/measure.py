@@ -60,4 +60,4 @@ def memory() -> float:
 
 
 def _size(batch: Any) -> int:
-    return len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch[-1])
+    return len(batch.get("img", next(iter(batch.values()))) if isinstance(batch, Mapping) else batch[-1])

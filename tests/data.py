@@ -42,6 +42,11 @@ def jpeg(seed, size=(40, 30), **options):
     return encode(photo(seed, size), "JPEG", **{"quality": 90, **options})
 
 
+def npy(array, save=np.save):
+    save(out := io.BytesIO(), array)
+    return out.getvalue()
+
+
 def write(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import docstring_parser
 import lightning
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -19,7 +20,8 @@ from datamodules import collate, tools
 from datamodules.app import demo
 from datamodules.options import OPTIONS
 from tests.app.running import command
-from tests.data import TO_FLOAT, class_folders, jpeg, png, tar, write
+from tests.data import TO_FLOAT, class_folders, jpeg, npy, png, tar, write
+from tests.objects.scenes import coco
 from tests.tiny import clip_processor
 
 ROOT = Path(__file__).parents[1]
@@ -54,12 +56,14 @@ def names(tmp_path, monkeypatch):
             tmp_path / "circles",
             {f"images/{n}.png": png(n), f"conditioning_images/{n}.png": png(n), f"prompts/{n}.txt": "a circle"},
         )
+        write(tmp_path / "circles", {f"depths/{n}.npy": npy(np.ones((30, 40)))})
         tar(tmp_path / f"shards/train-00{n}.tar", {"0.jpg": jpeg(n)})
     with closing(sqlite3.connect("samples.db")) as database, database:
         database.execute("CREATE TABLE samples (name, image, label)")
         database.executemany(
             "INSERT INTO samples VALUES (?, ?, ?)", [(each.name, each.read_bytes(), each.parent.name) for each in files]
         )
+    coco(tmp_path / "scenes")
     monkeypatch.setattr(demo, "_COUNTS", {"train": 2})
     transform = v2.Compose([v2.RandomResizedCrop(16), *TO_FLOAT])
     return {

@@ -28,12 +28,12 @@ def taps(axis: Axis, radius: int, reduction: int) -> tuple[Indices, Weights]:
     The stored image is `reduction` times smaller than the one that the axis describes. Padding has zero weights.
     """
     source, picks = axis.source, axis.picks
-    if radius == Filter.NEAREST or (axis.resized == len(source) and reduction == 1):
+    if radius == Filter.NEAREST or (axis.resized == len(source) and reduction == 1 and not axis.pitch):
         return _nearest(axis)
     low, high = min(source[0], source[-1]), max(source[0], source[-1]) + 1
     lowest, highest = low // reduction, -(-high // reduction)
     scale = len(source) / axis.resized / reduction
-    stretch = max(scale, 1.0)
+    stretch = max(scale, 1.0)  # a zoom keeps the size, so it has none
     support = radius * stretch
     count = min(math.ceil(2 * support), highest - lowest)
     first = np.full(len(picks), lowest, np.int64)
@@ -41,8 +41,8 @@ def taps(axis: Axis, radius: int, reduction: int) -> tuple[Indices, Weights]:
     for index in range(len(picks)):
         if picks[index] == FILL:
             continue
-        pick = picks[index] if source[0] <= source[-1] else axis.resized - 1 - picks[index]
-        centre = low / reduction + (pick + 0.5) * scale
+        place = axis.start + (picks[index] + 0.5) * (axis.pitch or 1.0)
+        centre = low / reduction + (place if source[0] <= source[-1] else axis.resized - place) * scale
         first[index] = min(max(math.floor(centre - support + 0.5), lowest), highest - count)
         total = 0.0
         for tap in range(count):
@@ -68,7 +68,10 @@ def _nearest(axis: Axis) -> tuple[Indices, Weights]:
     first = np.empty(len(picks), np.int64)
     weights = np.empty((len(picks), 1), np.float32)
     for index in range(len(picks)):
-        first[index] = chosen[max(picks[index], 0)]
+        pick = max(picks[index], 0)
+        first[index] = chosen[
+            min(max(int(axis.start + (pick + 0.5) * axis.pitch), 0), len(chosen) - 1) if axis.pitch else pick
+        ]
         weights[index, 0] = picks[index] != FILL
     return first, weights
 

@@ -23,6 +23,8 @@ FIRST_ARGUMENT, LEAST_ARGUMENTS = 4, 5
 # LEFT on. DOWN and ACROSS are -1 where it goes backwards, and PADDING says what lies outside the input.
 HEIGHT, WIDTH, RESIZES, FILTER, TOP, LEFT, DOWN, ACROSS, PADDING = range(9)
 WINDOW_WIDTH = 9
+# If RESIZES is ZOOMS, the result starts at TOP and LEFT of the input, and its pixels are DOWN apart, in units of ONE.
+ZOOMS, ONE = 2, 1 << 32
 FILL = -1  # the index of a padded row or column
 _FILTER_DRAW = 100  # beyond the draws of a random area, which has the same number as its resize
 
@@ -35,20 +37,21 @@ class Move(IntEnum):
     SHORTER_OF_SEVERAL = 4  # the most for the longer side or 0, a count, and so many lengths for the shorter
     JITTER_SCALE = 5  # the height and width to fit into, and the least and most factor
     RESIZE_TO_FIT = 6  # height, width, what to add to a side before its fraction is cut off
-    CENTER_CROP = 7  # height, width, whether half a pixel is rounded down and not to even
-    RANDOM_CROP = 8  # height, width
-    RANDOM_AREA = 9  # least and most share of the area, least and most aspect ratio
-    PAD = 10  # left, top, right, bottom, Padding
-    PAD_TO_FIT = 11  # height, width
-    ZOOM_OUT = 12  # least and most factor, probability
-    FLIP_COLUMNS = 13  # probability
-    FLIP_ROWS = 14  # probability
-    WINDOW = 15  # top, left, height, width, Padding
-    CROP_BY_BOXES = 16  # those of `crop_by_boxes`; it stays, unless it is given a window
-    STAY = 17
+    ZOOM = 7  # least and most factor, and the most shift across and down as shares of the sides; the size stays
+    CENTER_CROP = 8  # height, width, whether half a pixel is rounded down and not to even
+    RANDOM_CROP = 9  # height, width
+    RANDOM_AREA = 10  # least and most share of the area, least and most aspect ratio
+    PAD = 11  # left, top, right, bottom, Padding
+    PAD_TO_FIT = 12  # height, width
+    ZOOM_OUT = 13  # least and most factor, probability
+    FLIP_COLUMNS = 14  # probability
+    FLIP_ROWS = 15  # probability
+    WINDOW = 16  # top, left, height, width, Padding
+    CROP_BY_BOXES = 17  # those of `crop_by_boxes`; it stays, unless it is given a window
+    STAY = 18
 
 
-LAST_RESIZE = Move.RESIZE_TO_FIT  # the moves up to this one resize
+LAST_RESIZE = Move.ZOOM  # the moves up to this one resample
 
 
 class Padding(IntEnum):
@@ -59,11 +62,16 @@ class Padding(IntEnum):
 
 
 class Axis(NamedTuple):
-    """The indices `source` are resized to `resized` values, of which the output takes `picks`."""
+    """The indices `source` are resized to `resized` values, of which the output takes `picks`.
+
+    With a `pitch`, those values are points so far apart from `start` on, and no area is averaged.
+    """
 
     source: Indices
     resized: int
     picks: Indices
+    start: float
+    pitch: float
 
 
 @jit()  # too brief to be worth passing the GIL around
@@ -81,7 +89,16 @@ def draw(steps: StepTable, sizes: Indices, seeds: Hashes) -> Windows:
             key = scramble(np.uint64(steps[index, 1]), seeds[sample])
             window = windows[sample, index]
             window[DOWN] = window[ACROSS] = 1
-            if move <= LAST_RESIZE:
+            if move == Move.ZOOM:  # as torchvision's affine does about the centre
+                pitch = 1 / (a + (b - a) * uniform(key, 0))
+                right, lower = (
+                    round(c * width * (2 * uniform(key, 1) - 1)),
+                    round(d * height * (2 * uniform(key, 2) - 1)),
+                )
+                window[RESIZES], window[FILTER], window[DOWN] = ZOOMS, steps[index, 2], pitch * ONE
+                window[TOP] = (height / 2 - pitch * (height / 2 + lower)) * ONE
+                window[LEFT] = (width / 2 - pitch * (width / 2 + right)) * ONE
+            elif move <= LAST_RESIZE:
                 window[RESIZES] = 1
                 window[FILTER] = steps[index, 2 if uniform(key, _FILTER_DRAW) < 0.5 else 3]
                 height, width = _resized(move, height, width, arguments, uniform(key, 0))
@@ -109,19 +126,26 @@ def draw_one(steps: StepTable, height: int, width: int, seed: np.uint64) -> Wind
 @inner()
 def plan(windows: Windows, height: int, width: int) -> tuple[Axis, Axis, int]:
     """The rows, columns and filter of one image after its windows. One may resize, and none before it may pad."""
-    source_rows, source_columns = _count(height), _count(width)
+    source_rows, source_columns = _count(height, 0.0, 0.0), _count(width, 0.0, 0.0)
     rows, columns = source_rows, source_columns
     resized_height, resized_width, filter = height, width, 0
+    top = left = pitch = 0.0
     for step in range(len(windows)):
         height, width, padding = windows[step, HEIGHT], windows[step, WIDTH], windows[step, PADDING]
         if windows[step, RESIZES]:
             resized_height, resized_width, filter = height, width, windows[step, FILTER]
             source_rows, source_columns = rows, columns
-            rows, columns = _count(resized_height), _count(resized_width)
+            if windows[step, RESIZES] == ZOOMS:
+                top, left, pitch = windows[step, TOP] / ONE, windows[step, LEFT] / ONE, windows[step, DOWN] / ONE
+            rows, columns = _count(resized_height, top, pitch), _count(resized_width, left, pitch)
         else:
             rows = _window(rows, windows[step, TOP], height, windows[step, DOWN], padding)
             columns = _window(columns, windows[step, LEFT], width, windows[step, ACROSS], padding)
-    return Axis(source_rows, resized_height, rows), Axis(source_columns, resized_width, columns), filter
+    return (
+        Axis(source_rows, resized_height, rows, top, pitch),
+        Axis(source_columns, resized_width, columns, left, pitch),
+        filter,
+    )
 
 
 @inner()
@@ -226,8 +250,9 @@ def padded_index(at: int, size: int, padding: int) -> int:
 
 
 @inner()
-def _count(length: int) -> Indices:
+def _count(length: int, start: float, pitch: float) -> Indices:
+    """From 0 up, with FILL where a zoom looks outside the axis."""
     indices = np.empty(length, np.int64)
     for index in range(length):
-        indices[index] = index
+        indices[index] = index if 0 <= start + (index + 0.5) * pitch < length else FILL
     return indices

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from datamodules.kernel import editing, resample, store, warp
+from datamodules.kernel import copying, editing, resample, store, warp
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.edits import ARGUMENTS, Actions, Kernel
 from datamodules.kernel.filters import Filter
@@ -19,6 +19,7 @@ from datamodules.kernel.store import Array, Floats
 MOST_REDUCTION = 8
 
 _MOST_PIXELS_BETWEEN = 1 << 18  # two passes, so that they stay in the CPU's cache
+_FREE = (Move.FLIP_COLUMNS, Move.FLIP_ROWS, Move.STAY)
 _LUMA = (0.299, 0.587, 0.114)
 # A reduced-scale decode leaves the typical crop, and the smallest, this much larger than the output. With less than
 # 3, detailed photographs come out more than half a grey level from a full decode, on average.
@@ -34,7 +35,18 @@ def split_into_passes(steps: Sequence[Step], output: Output, first: int = 0) -> 
     for index, step in enumerate(steps[first:], first):
         so_far = passes[-1].steps
         if so_far and (index == cut_at or not _can_follow(so_far, step)):
-            passes.append(Pass((step,), Output(), index))
+            # Flips cost a resize nothing, and without them the pass before is a plain copy.
+            kept = len(so_far)
+            while (
+                step.resizes
+                and index != cut_at
+                and passes[-1].only_copies
+                and so_far[kept - 1].move in _FREE
+                and kept > 1
+            ):
+                kept -= 1
+            passes[-1] = replace(passes[-1], steps=so_far[:kept])
+            passes.append(Pass((*so_far[kept:], step), Output(), index - len(so_far) + kept))
         else:
             passes[-1] = replace(passes[-1], steps=(*so_far, step))
     return *passes[:-1], replace(passes[-1], output=output)
@@ -83,12 +95,30 @@ class Pass:
         self.render(picture.pixels.reshape(-1), layouts, parameters, np.array([slot], np.int64), out)
 
     def __call__(self, picture: Picture, parameters: Parameters) -> Picture:
-        """The result, for an output of uint8 pixels."""
+        """The result, for an output of uint8 pixels. It may be the picture's own memory."""
+        is_idle = self._only_edits and not editing.has_work(
+            parameters.actions, editing.addresses(self._byte_kernels, False)
+        )
+        if (self.only_copies or is_idle) and self.output == Output() and picture.is_whole:
+            windows = parameters.windows[0, self._span]
+            if (pixels := copying.copied(picture.pixels, windows, self._fill)) is not None:
+                return Picture.of(pixels, picture.original)
         pixels = np.empty(
             (1, *self.size_after(picture.size, parameters), self.depth(picture.pixels.shape[2])), np.uint8
         )
         self.render_one(picture, parameters, pixels.transpose(0, 3, 1, 2))
         return Picture.of(pixels[0], picture.original)
+
+    @cached_property
+    def only_copies(self) -> bool:
+        return not any(step.resizes or step.edit for step in self.steps)
+
+    @cached_property
+    def _only_edits(self) -> bool:
+        """Then a sample that draws none of the edits stays as it is."""
+        return bool(self._byte_kernels) and all(
+            step.move is Move.STAY and step.reads == Output() for step in self.steps
+        )
 
     def depth(self, channels: int) -> int:
         """The channels of the result, for a picture with so many."""
@@ -133,7 +163,7 @@ class Pass:
             elif step.move is Move.CROP_BY_BOXES:
                 height, width = height * step.arguments[0], width * step.arguments[0]
             elif step.resizes:
-                return _least_shrinkage(step, height, width)
+                return 1.0 if step.move is Move.ZOOM else _least_shrinkage(step, height, width)
         return 1.0
 
     def _actions(self, parameters: Parameters) -> Actions:

@@ -30,6 +30,10 @@ class Picture(NamedTuple):
         size = pixels.shape[0], pixels.shape[1]
         return cls(np.ascontiguousarray(pixels).reshape(*size, -1), size, 1, original or size)
 
+    @property
+    def is_whole(self) -> bool:
+        return self.pixels.shape[:2] == self.size
+
     def layout(self, offset: int = 0) -> tuple[int, ...]:
         """This picture's row in the kernel's `layouts`, followed by its original size."""
         return offset, *self.pixels.shape, *self.size, self.reduction, *self.corner, *self.original

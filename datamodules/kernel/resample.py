@@ -116,7 +116,7 @@ def _ends(axis: Axis) -> Axis:
         ends[0], ends[1] = min(ends[0], pick), max(ends[1], pick)
         if ends[2] == FILL or FILL != pick < ends[2]:
             ends[2] = pick
-    return Axis(axis.source, axis.resized, ends)
+    return Axis(axis.source, axis.resized, ends, axis.start, axis.pitch)
 
 
 @inline()

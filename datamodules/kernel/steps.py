@@ -28,7 +28,7 @@ from datamodules.system.hashing import Hashes
 
 Colour = tuple[float, float, float]
 
-_SIZE_KEPT = (Move.FLIP_COLUMNS, Move.FLIP_ROWS, Move.STAY)
+_SIZE_KEPT = (Move.FLIP_COLUMNS, Move.FLIP_ROWS, Move.ZOOM, Move.STAY)
 _SIZE_GIVEN = (Move.RESIZE, Move.CENTER_CROP, Move.RANDOM_CROP)
 _SIZE_DRAWN = (
     Move.RANDOM_SHORTER,
@@ -38,7 +38,7 @@ _SIZE_DRAWN = (
     Move.ZOOM_OUT,
     Move.CROP_BY_BOXES,
 )
-_RANDOM = (*_SIZE_DRAWN, Move.RANDOM_CROP, Move.FLIP_COLUMNS, Move.FLIP_ROWS)
+_RANDOM = (*_SIZE_DRAWN, Move.ZOOM, Move.RANDOM_CROP, Move.FLIP_COLUMNS, Move.FLIP_ROWS)
 
 
 class Form(Enum):
@@ -180,3 +180,13 @@ def fixed_size(steps: Sequence[Step]) -> Size | None:
         if step.move not in _SIZE_KEPT:
             later.insert(0, step)
     return None
+
+
+def without_needless_fills(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """A centre crop that is sure to fit never pads, so it may share a pass with any other fill."""
+
+    def fits(index: int, step: Step) -> bool:
+        size = fixed_size(steps[:index]) if step.move is Move.CENTER_CROP else None
+        return size is not None and size[0] >= step.arguments[0] and size[1] >= step.arguments[1]
+
+    return tuple(replace(step, fill=None) if fits(index, step) else step for index, step in enumerate(steps))

@@ -9,17 +9,20 @@ import numpy as np
 from datamodules.decode.arrays import decode_map
 from datamodules.decode.images import ImageFormat, decode
 from datamodules.errors import DataError, OptionError
+from datamodules.kernel.boxes import move_boxes
 from datamodules.kernel.picture import Size, check_alignable
 from datamodules.options import Options
 from datamodules.sources.naming import mirrored_keypoints
 from datamodules.table import ImageColumn, Table
 from datamodules.table.fields import OBJECTS, Kind
-from datamodules.table.objects import RELATIVE, Flag, Floats, Objects
+from datamodules.table.objects import RELATIVE, Flag, Objects
 from datamodules.table.skipped import raise_unless_bad_sample
 from datamodules.transforms.motions import Follower, How, Motion
 from datamodules.transforms.planes import Map, Scaled
-from datamodules.transforms.shapes import Shapes
+from datamodules.transforms.shapes import Shapes, areas_of
 from datamodules.transforms.silhouettes import Placement, Silhouette
+
+_IDENTITY = np.eye(3)
 
 
 class FollowerReader(ABC):
@@ -71,33 +74,37 @@ class ObjectReader(FollowerReader):
         column, format = self.column, self.format
         scale = self.scale(row, size)
         rows = column.rows_of(row)
-        rows = rows[column.flags[rows] != Flag.CROWD] if format.training else rows
-        boxes, areas = column.boxes[rows] * np.tile(scale, 2), column.areas[rows]
-        areas = np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(axis=1), areas)
+        rows = rows[column.flags[rows] != Flag.CROWD.value] if format.training else rows
+        boxes = column.boxes[rows] * (*scale, *scale)
+        coverage = np.ones(len(rows)) if format.training else np.nan_to_num(column.areas[rows] / areas_of(boxes), nan=1)
         keypoints = column.keypoints[rows] * (*scale, 1) if "keypoints" in format.targets else None
         has_masks = "masks" in format.targets
         shapes = Shapes(
             size,
             size,
-            np.eye(3),
+            _IDENTITY,
             boxes,
             column.labels[rows],
-            areas,
+            coverage,
             ignored=None if format.training else column.flags[rows] != Flag.NONE,
             keypoints=keypoints,
             mirrored=mirrored_keypoints(tuple(format.keypoint_names)) if format.keypoint_names else column.mirrored,
             silhouettes=[self._silhouette(at, size, scale) for at in rows.tolist()] if has_masks else None,
             placements=[Placement.whole(size)] * len(rows) if has_masks else (),
         )
-        return shapes.within(size, shapes.matrix, boxes, None if keypoints is None else keypoints[..., :2])
+        if keypoints is None and column.frames[row, 0]:
+            return shapes  # its boxes were clipped when they were read
+        return shapes.within(
+            size, _IDENTITY, move_boxes(boxes, _IDENTITY, *size), None if keypoints is None else keypoints[..., :2]
+        )
 
-    def scale(self, row: int, size: Size) -> Floats:
+    def scale(self, row: int, size: Size) -> tuple[int, int]:
         """From the row's coordinates to pixels, across and down."""
         height, width = self.column.frames[row].tolist()
         if height > RELATIVE and (height, width) != size:
             turned = "; if its EXIF turns it, set exif_orientation=False" if (width, height) == size else ""
             raise DataError(f"it is {size[1]}×{size[0]}, but {self.column.title} says {width}×{height}{turned}")
-        return np.array(size[::-1] if height == RELATIVE else (1, 1), np.float64)
+        return (size[1], size[0]) if height == RELATIVE else (1, 1)
 
     def doubtful(self, row: int, keeps_shape: bool) -> str | None:
         has_no_size = self.column.frames[row, 0] <= RELATIVE
@@ -107,7 +114,7 @@ class ObjectReader(FollowerReader):
             else None
         )
 
-    def _silhouette(self, at: int, size: Size, scale: Floats) -> Silhouette:
+    def _silhouette(self, at: int, size: Size, scale: tuple[int, int]) -> Silhouette:
         if runs := self.column.table["runs"][at].as_py():
             return {"size": list(size), "counts": runs}
         polygons = [np.asarray(each.values).reshape(-1, 2) * scale for each in self.column.table["polygons"][at]]
@@ -133,7 +140,7 @@ class PlaneReader(FollowerReader):
         except Exception as error:
             raise_unless_bad_sample(error, self.column.name(row))
             raise DataError(f"its {self.field} {self.column.name(row)}: {getattr(error, 'strerror', error)}") from error
-        return plane if plane.size == size else plane.moved(Motion(How.RESIZE, np.eye(3), size))
+        return plane if plane.size == size else plane.moved(Motion(How.RESIZE, _IDENTITY, size))
 
     def doubtful(self, row: int, keeps_shape: bool) -> str | None:
         return self.column.name(row) if keeps_shape and self.kind is Kind.MAP else None

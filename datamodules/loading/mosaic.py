@@ -4,18 +4,19 @@ import numpy as np
 
 from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
-from datamodules.kernel.picture import Picture, Pixels
+from datamodules.kernel.copying import filled, paste
+from datamodules.kernel.picture import Picture, Pixels, Size
 from datamodules.loading.reader import Frame, ImageReader, Opened
 from datamodules.system.hashing import digest, keyed
 from datamodules.table import Table
 from datamodules.table.fields import OBJECTS, Kind
 from datamodules.table.skipped import MOST_IN_A_ROW, raise_unless_bad_sample
 from datamodules.transforms.letterbox import Letterbox, Mosaic
-from datamodules.transforms.motions import Motion
+from datamodules.transforms.motions import How, Motion
 from datamodules.transforms.program import Program
 from datamodules.transforms.shapes import Shapes
 
-_Tile = tuple[Pixels, Shapes | None]
+_Tile = tuple[Pixels, Shapes | None]  # resized, and its objects as they were before
 _QUADRANTS = ((True, True), (True, False), (False, True), (False, False))  # whether above, and left of, the centre
 _KEY = digest("mosaic")
 
@@ -32,7 +33,6 @@ class MosaicReader(ImageReader):
         super().__init__(tiles.column, Kind.IMAGE, program, ImageFormat(), MaskFormat())
         assert program.mosaic
         self._table, self._tiles, self._tiling, self._mosaic = table, tiles, tiling, program.mosaic
-        self._blank = np.full((2 * self._mosaic.size[1], 3), self._mosaic.fill, np.uint8).ravel()
 
     @property
     def needs_each_sample(self) -> bool:
@@ -57,23 +57,22 @@ class MosaicReader(ImageReader):
             rows, columns = tiles[0][0].shape[:2]
             corners = [(height - (rows + 1) // 2, width - (columns + 1) // 2)]
         size = 2 * height, 2 * width
-        canvas = np.empty((*size, 3), np.uint8)
-        canvas.reshape(size[0], -1)[:] = self._blank
-        objects = []
-        for (pixels, shapes), (top, left) in zip(tiles, corners, strict=True):
-            _paste(canvas, pixels, top, left)
-            if shapes is not None:
-                objects.append(shapes.moved(Motion.window(-top, -left, size)))
+        placed = [(*tile, *corner) for tile, corner in zip(tiles, corners, strict=True)]
+        objects = [_laid(shapes, pixels, top, left, size) for pixels, shapes, top, left in placed if shapes]
         frame.read_followers = lambda size: {OBJECTS: Shapes.joined(objects)} if objects else {}
-        frame.parameters_for(size)
-        return Picture.of(canvas), self.passes
+        # Most recipes go on to show a third of the canvas, so only that part is laid.
+        first, leftmost, last, rightmost = self.needed(frame, size)
+        canvas = filled((last - first, rightmost - leftmost, 3), mosaic.fill)
+        for pixels, _, top, left in placed:
+            paste(canvas, pixels, top - first, left - leftmost)
+        return Picture(canvas, size, 1, size, (first, leftmost)), self.passes
 
     def _tile(self, row: int, data: bytes | None = None) -> _Tile:
-        frame = self._tiles.frame(self._tiling, row, 0, 0)
+        frame = Frame(self._tiling, 0)
         picture, (passes,) = self._tiles.open(row, frame, data)
         for each in passes:
             picture = each(picture, frame.parameters[0]) if each.steps else picture
-        shapes = frame.followers[0].get(OBJECTS)
+        shapes = self._tiles.read_followers(row, frame.size).get(OBJECTS)
         return picture.pixels, shapes if isinstance(shapes, Shapes) else None
 
     def _others(self, key: int) -> list[_Tile]:
@@ -90,7 +89,6 @@ class MosaicReader(ImageReader):
         return tiles
 
 
-def _paste(canvas: Pixels, pixels: Pixels, top: int, left: int) -> None:
-    """As much of it as lies on the canvas."""
-    place = canvas[max(top, 0) : top + pixels.shape[0], max(left, 0) : left + pixels.shape[1]]
-    place[:] = pixels[max(-top, 0) :, max(-left, 0) :][: place.shape[0], : place.shape[1]]
+def _laid(shapes: Shapes, tile: Pixels, top: int, left: int, size: Size) -> Shapes:
+    matrix = [[tile.shape[1] / shapes.size[1], 0, left], [0, tile.shape[0] / shapes.size[0], top], [0, 0, 1]]
+    return shapes.moved(Motion(How.WARP, np.array(matrix), size))

@@ -124,14 +124,14 @@ class ImageReader:
 
     def frame(self, program: Program, row: int, seed: int, epoch: int) -> Frame:
         """For the image's reader to start a sample with."""
-        return Frame(program, seed, epoch, partial(self._read_followers, row) if self._followers else None)
+        return Frame(program, seed, epoch, partial(self.read_followers, row) if self._followers else None)
 
     @property
     def needs_each_sample(self) -> bool:
         """Whether there is work in Python for each, even once its image is in the cache."""
         return bool(self._followers)
 
-    def _read_followers(self, row: int, size: Size) -> Followers:
+    def read_followers(self, row: int, size: Size) -> Followers:
         return {name: reader.read(row, size) for name, reader in self._followers.items()}
 
     def formats(self, sizes: Sequence[Size]) -> list[Format]:
@@ -226,6 +226,10 @@ class ImageReader:
             return self._mask.decode(data)
         firsts = self._before_cache[:1] if for_cache else self._first_passes
         return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None, self._format)
+
+    def needed(self, frame: Frame, size: Size) -> Box:
+        """The part of a picture at full scale that the pipelines read."""
+        return _needed(self._first_passes, frame, size, 1)
 
     def _reduction(self, size: Size) -> int:
         least = MOST_REDUCTION

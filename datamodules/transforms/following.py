@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from datamodules.kernel.box_crop import crop_by_boxes
+from datamodules.kernel.boxes import crop_by_boxes
 from datamodules.kernel.geometry import HEIGHT, LEFT, PADDING, TOP, WIDTH, Move, Padding
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Drawer, Parameters, Step

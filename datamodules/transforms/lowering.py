@@ -135,6 +135,21 @@ def cover(transform: Any, state: State) -> Lowered:
     return Lowered([resized, Step(Move.CENTER_CROP, transform.size)], state.output)
 
 
+def zoom(transform: Any, state: State) -> Lowered:
+    """An affine warp that neither turns nor shears works on rows and columns apart, several times as fast."""
+    is_upright = not any([*transform.degrees, *(transform.shear or ())]) and transform.center is None
+    if not is_upright or filter_named(transform.interpolation) is not Filter.BILINEAR:
+        raise NotFusableError
+    arguments = *(transform.scale or (1, 1)), *(transform.translate or (0, 0))
+    fill = _padding(transform.fill, state)
+    return Lowered([Step(Move.ZOOM, arguments, filters=(Filter.BILINEAR,), fill=fill)], state.output)
+
+
+def mosaic(transform: Any, state: State) -> Lowered:
+    """The reader lays the canvas out. This only tells later steps its size."""
+    return Lowered([Step(Move.CENTER_CROP, (2 * transform.size[0], 2 * transform.size[1]))], state.output)
+
+
 def letterbox(transform: Any, state: State) -> Lowered:
     steps = _resized(Move.RESIZE_TO_FIT, (*transform.size, 0.5), transform, state).steps
     if transform.fill is not None:

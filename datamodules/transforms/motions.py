@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from datamodules.kernel.edits import ARGUMENTS, KERNEL, STEP, Kernel
-from datamodules.kernel.geometry import Padding
+from datamodules.kernel.geometry import ONE, ZOOMS, Padding
 from datamodules.kernel.matrices import Warp, matrix
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Parameters, Step
@@ -58,7 +58,9 @@ class Follower(ABC):
 def motions(steps: Sequence[Step], index: int, size: Size, parameters: Parameters) -> Iterator[Motion]:
     """What one of the steps does to an image that has come to this size."""
     height, width, resizes, _, top, left, down, across, padding = parameters.windows[0, index].tolist()
-    if resizes:
+    if resizes == ZOOMS:
+        yield Motion(How.WARP, _along_axes(ONE / down, -left / down, ONE / down, -top / down), size)
+    elif resizes:
         yield Motion(How.RESIZE, _along_axes(width / size[1], 0, height / size[0], 0), (height, width))
     elif (height, width, top, left) != (*size, 0, 0):
         shifts = -left if across > 0 else left + 1, -top if down > 0 else top + 1

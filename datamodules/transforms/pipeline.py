@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from datamodules.kernel import boxes
 from datamodules.kernel.passes import Pass
 from datamodules.kernel.picture import Picture, Size
-from datamodules.kernel.steps import Form, Output, fixed_size
+from datamodules.kernel.steps import Form, Output, fixed_size, without_needless_fills
 from datamodules.system.hashing import digest
 from datamodules.table.fields import IMAGE, Kind
 from datamodules.transforms.albumentations import Albumentations
@@ -117,6 +118,8 @@ class Pipeline:
             for kind in self.pixel_kinds.values():
                 for each in stage.passes[kind]:
                     each.warm_up()
+        if Kind.OBJECTS in self.kinds.values():
+            boxes.warm_up()
         for kind in self.pixel_kinds.values():
             if kind is not Kind.IMAGE:
                 Pass((), self.head.partners[kind].output).warm_up()
@@ -151,7 +154,7 @@ def _stages(steps: NumberedSteps, takes: Form, ignore_index: int, fuse: bool, is
         if output is not None and (lowered := lower(transform, State(output, marked, stored))):
             run = stages.pop() if isinstance(stages[-1], Fused) else Fused(output.form, (), output, partners=rules)
             assert isinstance(run, Fused)
-            own = (*run.steps, *(replace(step, number=number) for step in lowered.steps))
+            own = without_needless_fills([*run.steps, *(replace(step, number=number) for step in lowered.steps)])
             stages.append(replace(run, steps=own, output=lowered.output, originals=(*run.originals, unfused)))
             output, stored = lowered.output, any(step.edits_floats for step in own)
         else:

@@ -155,7 +155,7 @@ _TORCHVISION = {
     "RandomHorizontalFlip": Op(Effect.MOVES, lowering.flip_columns, edit=editing.flip_columns, has_probability=True),
     "RandomVerticalFlip": Op(Effect.MOVES, lowering.flip_rows, edit=editing.flip_rows, has_probability=True),
     "RandomRotation": Op(Effect.MOVES, varies=_ranges("degrees"), edit=editing.rotation),
-    "RandomAffine": Op(Effect.MOVES, varies=_affine_is_random, edit=editing.affine),
+    "RandomAffine": Op(Effect.MOVES, lowering.zoom, _affine_is_random, edit=editing.affine),
     "RandomPerspective": Op(Effect.MOVES, varies=_always, edit=editing.perspective, has_probability=True),
     "RandomZoomOut": Op(Effect.MOVES, lowering.zoom_out, _always, has_probability=True),
     "RandomIoUCrop": Op(Effect.MOVES, lowering.crop_by_boxes, _always, reads_boxes=True),
@@ -254,7 +254,7 @@ _LIBRARIES = {
         "Cover": Op(Effect.SIZES, lowering.cover),
         "FloorCenterCrop": Op(Effect.SIZES, lowering.floor_center_crop),
         "Letterbox": Op(Effect.SIZES, lowering.letterbox),
-        "Mosaic": Op(Effect.SIZES, varies=_always, for_eval=evaluation.for_mosaic),
+        "Mosaic": Op(Effect.SIZES, lowering.mosaic, _always, evaluation.for_mosaic),
         "Views": _VIEWS,
     },
 }

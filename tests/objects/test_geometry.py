@@ -12,7 +12,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from datamodules import Letterbox, Mosaic, OptionError, Views
 from datamodules.collate import CenterCrop
-from datamodules.kernel.box_crop import crop_by_boxes
+from datamodules.kernel.boxes import crop_by_boxes
 from tests.data import class_folders, folder, write
 from tests.objects.scenes import COUNT, coco, module, samples
 from tests.training import SaveAfter, fit
@@ -75,6 +75,7 @@ STEPS = [
     v2.RandomRotation(40, BILINEAR),
     v2.RandomRotation(40, expand=True),
     v2.RandomAffine(10, (0.2, 0.2), (0.8, 1.2), 10),
+    v2.RandomAffine(0, (0.2, 0.2), (0.7, 1.3), interpolation=BILINEAR),
     v2.RandomPerspective(0.3, 1),
     v2.RandomApply([v2.RandomRotation((90, 90)), v2.RandomHorizontalFlip()]),
     v2.RandomChoice([v2.Resize(60), v2.RandomCrop(50, pad_if_needed=True)]),
@@ -113,6 +114,7 @@ def test_under_albumentations(scenes, boxes):
         [v2.Resize((50, 130)), v2.RandomHorizontalFlip(1), v2.CenterCrop((70, 90))],
         [v2.Pad((3, 9, 0, 5)), v2.RandomVerticalFlip(1), v2.Resize(100)],
         [v2.RandomAffine((20, 20), scale=(0.8, 0.8), shear=(5, 5, -8, -8))],
+        [v2.RandomHorizontalFlip(1), v2.RandomAffine(0, None, (1.4, 1.4), interpolation=BILINEAR)],
         [v2.RandomRotation((-30, -30), center=(30, 20)), v2.Resize(None, max_size=70)],
         [Letterbox(120), v2.SanitizeBoundingBoxes(30, labels_getter=lambda sample: sample["kept"])],
     ],

@@ -1,7 +1,5 @@
 """Maps, further images, and partners at another scale."""
 
-import io
-
 import albumentations
 import numpy as np
 import pytest
@@ -13,15 +11,10 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from datamodules import DataError, ManifestDataModule, OptionError, PairedImageDataModule, WebDatasetDataModule, tools
-from tests.data import AS_BYTES, encode, noise, photo, rows, write
+from tests.data import AS_BYTES, encode, noise, npy, photo, rows, write
 
 IDS = np.arange(48 * 64, dtype=np.uint16).reshape(48, 64) + 256
 DEPTH = np.float32(IDS) / 3
-
-
-def npy(array, save=np.save):
-    save(out := io.BytesIO(), array)
-    return out.getvalue()
 
 
 def listed(root, files, kinds, **options):
@@ -39,7 +32,12 @@ STEPS = [
     v2.CenterCrop(56),
     v2.RandomZoomOut(side_range=(1, 2)),
 ]
-WARPS = [v2.RandomRotation(30), v2.RandomRotation(30, expand=True), v2.RandomPerspective(p=1)]
+WARPS = [
+    v2.RandomAffine(0, (0.2, 0.1), (0.6, 1.5), interpolation=2),
+    v2.RandomRotation(30),
+    v2.RandomRotation(30, expand=True),
+    v2.RandomPerspective(p=1),
+]
 
 
 @settings(max_examples=40)

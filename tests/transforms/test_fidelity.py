@@ -247,3 +247,20 @@ def test_the_kernel_stays_in_bounds(tmp_path):
     environment = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
+
+
+@given(st.integers(0, 1000), st.booleans(), st.tuples(st.integers(2, 60), st.integers(2, 60)))
+def test_a_zoom_is_torchvisions_affine(seed, flip, size):
+    image, fill = noise(seed, size), (9, 114, 200)
+    zoom = v2.RandomAffine(0, (0.3, 0.2), (0.4, 2), interpolation=v2.InterpolationMode.BILINEAR, fill=fill)
+    program = Program.compile([v2.RandomHorizontalFlip(flip), zoom])
+    _, _, _, _, top, left, pitch, _, _ = (
+        program.pipelines[0].head.draw.one(size[::-1], seed).windows[0, 1] / 2**32
+    ).tolist()
+    shifts = [round((side / 2 - start) / pitch - side / 2) for side, start in zip(size, (left, top), strict=True)]
+    assert abs(shifts[0]) <= 0.3 * size[0] + 0.5
+    assert abs(shifts[1]) <= 0.2 * size[1] + 0.5
+    theirs = v2.functional.affine(
+        v2.RandomHorizontalFlip(flip)(image), 0, shifts, 1 / pitch, 0, zoom.interpolation, list(fill)
+    )
+    assert gap(program(image, seed), theirs).max() <= 1

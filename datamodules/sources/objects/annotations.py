@@ -47,7 +47,7 @@ class Annotations(NamedTuple):
     def added_to(self, table: Table, title: str, skipped: Skipped) -> Table:
         """A table that has a row for each image, with their objects, and without the bad ones."""
         height, width, clipped, dropped, counts = (np.asarray(self.images[name], np.int64) for name in _PER_IMAGE)
-        objects = pa.table({name: self.objects[name].combine_chunks() for name in self.objects.column_names})
+        objects = self.objects if len(self.objects) else pa.Table.from_pylist([], self.objects.schema)
         classes, ends = self.classes, counts.cumsum()
         column = Objects(
             ends - counts,
