@@ -14,6 +14,7 @@ from datamodules.modules.torchvision import TorchvisionDataModule
 from datamodules.modules.vision_language import VisionLanguageDataModule
 from datamodules.modules.webdataset import WebDatasetDataModule
 from datamodules.system.progress import show_log
+from datamodules.tags import DropTags, ShuffleTags
 from datamodules.training.predictions import PredictionWriter
 from datamodules.transforms.default_recipes import DefaultRecipe
 from datamodules.transforms.letterbox import Letterbox, Mosaic
@@ -26,6 +27,7 @@ __all__ = [
     "DatasetDataModule",
     "DefaultRecipe",
     "DetectionDataModule",
+    "DropTags",
     "HuggingFaceDataModule",
     "ImageFolderDataModule",
     "Letterbox",
@@ -36,6 +38,7 @@ __all__ = [
     "PairedImageDataModule",
     "PredictionWriter",
     "ResumeError",
+    "ShuffleTags",
     "TorchvisionDataModule",
     "Views",
     "VisionLanguageDataModule",

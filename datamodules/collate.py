@@ -18,7 +18,7 @@ from datamodules.errors import OptionError
 from datamodules.kernel.mixing import mix_with_previous
 from datamodules.options import Options
 from datamodules.table.fields import CONDITIONING, IMAGE, LABEL, MASK
-from datamodules.table.samples import Columns, SampleViews, ViewColumn, equally_long
+from datamodules.table.samples import Columns, SampleImages, SampleViews, ViewColumn, equally_long
 from datamodules.workers.workspace import Workspace
 
 Key = Any  # a field's name
@@ -131,6 +131,8 @@ class Collate:
             return {key: values.views}
         values = list(values)
         first = values[0]
+        if any(isinstance(each, SampleImages) for each in values):
+            return {key: [list(each or ()) for each in values]}
         if all(isinstance(each, SampleViews) for each in values) and equally_long(values):
             views = [self._values(key, view) for view in zip(*values, strict=True)]
             return {name: [view.get(name) for view in views] for name in views[0]}

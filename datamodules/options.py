@@ -14,12 +14,26 @@ LabelType = Literal["class", "multilabel", "regression"]
 KindName = Literal["value", "image", "guide", "mask", "map", "scaled", "array"]
 TargetFormat = Literal["torchvision", "detr", "yolo"]
 Target = Literal["boxes", "masks", "keypoints"]
+ExtraField = Literal["original_size", "crop_top_left", "flipped", "index"]
+Captions = Literal["all", "one"]
 OnError = Literal["raise", "skip"]
 OnDataChange = Literal["raise", "restart_epoch"]
 Check = Callable[[Any], str | None]  # says what is wrong with a value that is not the default
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_EXCLUSIVE = [("sampler", "sample_weights"), ("folds", "val_split"), ("folds", "split_file")]
+_EXCLUSIVE = [
+    ("sampler", "sample_weights"),
+    ("folds", "val_split"),
+    ("folds", "split_file"),
+    ("repeats", "sampler"),
+    ("repeats", "sample_weights"),
+    ("pack", "group_by_length"),
+    ("pack", "buckets"),
+    ("group_by_length", "buckets"),
+    ("processor", "tokenizer"),
+    ("pack", "text_transform"),
+]
+_FOR_A_PROCESSOR = ("processor_options", "max_length", "group_by_length", "pack")
 
 
 def _option(default: Any, meaning: str, check: Check | None = None, *, rereads: bool = False) -> Any:
@@ -51,6 +65,10 @@ def _amount(may_be_all: bool) -> Check:
 
 def _function(value: Any) -> str | None:
     return None if callable(value) else f"must be callable, not {value!r}. In YAML, give a _target_."
+
+
+def _functions(value: Any) -> str | None:
+    return next(filter(None, map(_function, value if isinstance(value, list | tuple) else [value])), None)
 
 
 def _size(value: Any) -> None:
@@ -179,7 +197,38 @@ class Options:
     prompt_dropout: float = _option(
         0.0, "The probability that a training sample's text is replaced with the empty string.", _PROBABILITY
     )
-    tokenizer: Any = _option(None, "A `transformers` tokenizer, or its name. Adds `input_ids` and `attention_mask`.")
+    tokenizer: Any = _option(
+        None, "A `transformers` tokenizer, its name, or a function of a list of texts; or a list or dict of several."
+    )
+    captions: Captions = _option(
+        "all", 'Or `"one"`: each image comes once in an epoch, with one of its captions.', _one_of(Captions)
+    )
+    text_transform: Any = _option(
+        None, "Edits a training caption before it is tokenised: a function of the text, or a list of them.", _functions
+    )
+    default_text: str | None = _option(
+        None,
+        "The caption of images that have none.",
+        _must_be("text", lambda value: isinstance(value, str)),
+        rereads=True,
+    )
+    extra_fields: Sequence[ExtraField] = _option(
+        (),
+        'Any of `"original_size"`, `"crop_top_left"`, `"flipped"` and `"index"`, to add to a batch.',
+        _some_of(ExtraField),
+    )
+
+    processor: Any = _option(
+        None, "A `transformers` processor, or its name. It makes each batch, with `labels`.", rereads=True
+    )
+    processor_options: Mapping[str, Any] | None = _option(None, "Arguments for each call of the processor.")
+    max_length: int | None = _option(None, "The most tokens of a sample; text is cut from its end.", _whole(1))
+    group_by_length: bool = _option(False, "Whether a training step has samples of like length.", _FLAG)
+    pack: bool | int = _option(
+        False,
+        "Makes each training batch one row of up to so many tokens, or with True, `max_length`.",
+        _must_be("True, False or a number of tokens", lambda value: value is True or _is_whole(value, 1)),
+    )
 
     classes: Sequence[str] | None = _option(
         None,
@@ -234,6 +283,13 @@ class Options:
     sample_weights: Any = _option(
         None,
         "A weight for each training sample or each class, a mapping from class name to weight, or a column's name.",
+    )
+    repeats: int | str | Mapping[Any, int] | None = _option(
+        None,
+        "How often a training sample comes in an epoch: a count, a column's name, or a count by class or folder.",
+        _must_be(
+            "a count, a column or a mapping", lambda value: _is_whole(value, 1) or isinstance(value, str | Mapping)
+        ),
     )
     subset: int | float | Sequence[int] | None = _option(
         None,
@@ -291,6 +347,12 @@ class Options:
             raise OptionError("shuffle=False and weighted sampling exclude each other: a weighted draw is random.")
         if self.buckets and self.sampler not in (None, "balanced"):
             raise OptionError("buckets and a sampler of your own exclude each other: both decide the batches.")
+        for name in (name for name in _FOR_A_PROCESSOR if self.processor is None and not self.is_default(name)):
+            raise OptionError(f"{name} has no effect without a processor.")
+        if self.pack is True and self.max_length is None:
+            raise OptionError("pack=True needs max_length, the number of tokens in a pack.")
+        if (self.pack or self.group_by_length) and self.sampler not in (None, "balanced"):
+            raise OptionError("pack and group_by_length exclude a sampler of your own: both decide the batches.")
         if self.cache is False and self.cache_dir is not None:
             raise OptionError("cache=False and cache_dir exclude each other; give one of them.")
         if self.rename and self.as_tuple not in (None, "auto"):

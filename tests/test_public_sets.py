@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
+from pycocotools.coco import COCO
+from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
 import datamodules as dms
@@ -120,3 +123,27 @@ def test_check_names_planted_faults(tmp_path):
     report = check(dms.ImageFolderDataModule(root))
     assert {"val/bees/leak.jpg", "val/bees/encoded again.jpg"} <= {copy.id for group in report.leaks for copy in group}
     assert [each.id for each in report.unreadable] == [f"train/bees/{third.name}"]
+
+
+def test_cocos_objects_agree_with_pycocotools():
+    (path,) = DATA.glob("coco-objects/**/instances*.json")
+    truth = COCO(path)
+    data = dms.DetectionDataModule(val=path, targets=["masks"], as_tuple=None)
+    for row in rows(data.val_dataloader()):
+        own = truth.imgToAnns[int(row["image_id"])]
+        boxes = box_convert(torch.tensor([each["bbox"] for each in own]).reshape(-1, 4), "xywh", "xyxy")
+        torch.testing.assert_close(row["boxes"].as_subclass(torch.Tensor), boxes, atol=0.02, rtol=0)
+        assert [data.classes[label] for label in row["labels"]] == [
+            truth.cats[each["category_id"]]["name"] for each in own
+        ]
+        assert all(np.array_equal(mask, truth.annToMask(each)) for mask, each in zip(row["masks"], own, strict=True))
+
+
+def test_yolo_and_voc():
+    for name, files in (("yolo", "yolo/**/*.txt"), ("yolo-polygons", "yolo-polygons/**/*.txt")):
+        data = dms.DetectionDataModule(DATA / name, **SMALL)
+        found = sum(len(each) for split in ("train", "val") for each in data.tables[split].take("objects"))
+        assert found == sum(len(path.read_text().splitlines()) for path in DATA.glob(files))
+    blood = dms.DetectionDataModule(DATA / "bccd")
+    assert [len(blood.dataset(split)) for split in ("train", "val", "test")] == [205, 87, 72]
+    assert blood.classes[1:] == ["Platelets", "RBC", "WBC"]

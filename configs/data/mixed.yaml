@@ -6,3 +6,4 @@ defaults:
 _target_: datamodules.MixedDataModule
 modules: ???
 weights: null
+paired: false

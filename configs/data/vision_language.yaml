@@ -1,4 +1,4 @@
-# A manifest with prompts, through a transformers processor.
+# Conversations, questions or captions, through a transformers processor.
 defaults:
   - manifest
   - _self_
@@ -6,5 +6,4 @@ defaults:
 _target_: datamodules.VisionLanguageDataModule
 processor: ???
 prompts: null
-processor_options: null
 batch_size: 8

@@ -90,6 +90,17 @@ def stored_size_and_orientation(data: bytes) -> tuple[Size, int]:
     return (image.height, image.width), orientation_of(image)
 
 
+def shape_or_zeros(data: bytes) -> tuple[int, int, int]:
+    """The stored height and width, and the orientation, for an index. Loading reports what is wrong with a file."""
+    try:
+        size, orientation = stored_size_and_orientation(data)
+    except MemoryError:
+        raise
+    except Exception:
+        return 0, 0, 0
+    return *size, orientation
+
+
 def open_image(data: bytes) -> Image.Image:
     formats = [name for name in Image.ID if name != "EPS"]  # decoding EPS would run the file in Ghostscript
     try:

@@ -101,6 +101,10 @@ class Step:
         return self.move not in _RANDOM and len(self.filters) == 1 and self.edit is None
 
     @property
+    def draws_size(self) -> bool:
+        return self.move in _SIZE_DRAWN
+
+    @property
     def moves(self) -> bool:
         return self.move is not Move.STAY or Kernel.WARP in self.kernels or self.least_box is not None
 
@@ -169,7 +173,7 @@ def fixed_size(steps: Sequence[Step]) -> Size | None:
     """The size of every result, if it is the same for all images."""
     later: list[Step] = []
     for step in reversed(steps):
-        if step.move in _SIZE_DRAWN:
+        if step.draws_size:
             return None
         if step.move in _SIZE_GIVEN:
             size = int(step.arguments[0]), int(step.arguments[1])

@@ -38,6 +38,10 @@ def encode_objects(tables: Mapping[str, Table], given: Sequence[str] | None, wit
         if table.objects
         for name, id in table.objects.category_ids.items()
     }
+    if not ids and given is not None and everywhere - set(wanted) and not any(map(str.isdecimal, everywhere)):
+        ids = {
+            name: id for id, name in enumerate(longest if everywhere <= set(longest) else sorted_names(everywhere), 1)
+        }
     encoded = {}
     for split, table in tables.items():
         if (objects := table.objects) is None:

@@ -19,7 +19,7 @@ from datamodules.system.hashing import digest
 from datamodules.system.seeding import MustNotDraw, reseed
 from datamodules.table.fields import ID
 from datamodules.table.samples import Columns
-from datamodules.table.skipped import MOST_IN_A_ROW, Failure
+from datamodules.table.skipped import MOST_IN_A_ROW, BadSampleError, Failure
 from datamodules.workers.workspace import Workspace
 
 _REMEDY = "Give it as train_collate_fn, and what evaluation needs as eval_collate_fn."
@@ -55,11 +55,12 @@ class BatchMaker:
             columns = (
                 self._without_bad(loaded, samples, task, workspace, failures) if loaded.failures else loaded.columns
             )
-            if not len(columns):
-                return Result(None, 0, failures)
             try:
-                batch = self._collated(samples.with_tokens(columns), int(task.seeds[0]), workspace)
-                return Result(batch, len(columns), failures)
+                return self._result(
+                    samples.with_tokens(columns) if len(columns) else columns, task, workspace, failures
+                )
+            except BadSampleError as error:
+                raise failures[-1].error() from error
             except Exception as error:
                 ids = samples.table.take(ID, task.indices)
                 failure = Failure.of(ids[0], f"collating {summarize(ids)}", error)
@@ -70,8 +71,21 @@ class BatchMaker:
                 return Result(None, 0, failures)
             # Any of the samples may be to blame, so training takes a whole other batch.
             count = len(task.indices)
-            task = task._replace(indices=task.replacements.take(np.arange(count) + attempt * count, mode="wrap"))
+            task = task._replace(indices=task.replacing(np.arange(count), attempt * count))
         raise failures[-1].too_many()
+
+    def _result(self, columns: Columns, task: Task, workspace: Workspace, failures: list[Failure]) -> Result:
+        """Without the samples that collation itself finds bad."""
+        while len(columns):
+            try:
+                return Result(self._collated(columns, int(task.seeds[0]), workspace), len(columns), failures)
+            except BadSampleError as error:
+                id = columns.fields[ID][error.slot]
+                failures.append(Failure.of(id, f"sample {id}", error))
+                if not self.skip:
+                    raise
+                columns = columns.take(np.delete(np.arange(len(columns)), error.slot))
+        return Result(None, 0, failures)
 
     def _without_bad(
         self, loaded: Loaded, samples: Samples, task: Task, workspace: Workspace, failures: list[Failure]
@@ -83,9 +97,7 @@ class BatchMaker:
             return loaded.columns
         good, slots, bad = [loaded.columns], [loaded.slots], np.array(list(loaded.failures))
         for attempt in range(MOST_IN_A_ROW - 1):
-            again = Task(
-                task.replacements.take(bad + attempt, mode="wrap"), task.seeds[bad], task.bucket, epoch=task.epoch
-            )
+            again = Task(task.replacing(bad, attempt), task.seeds[bad], task.bucket, epoch=task.epoch)
             loaded = samples.load(again, workspace)
             failures += loaded.failures.values()
             good.append(loaded.columns)

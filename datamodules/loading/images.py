@@ -71,16 +71,18 @@ class ImageBatch:
         epoch: int,
         fetched: Fetched,
     ) -> None:
-        self._readers, self._program, self._rows, self._seeds, self._fetched = readers, program, rows, seeds, fetched
+        self._readers, self._program, self._rows, self._seeds, self.fetched = readers, program, rows, seeds, fetched
         self._arrays: dict[str, list[npt.NDArray[Any]]] = {}
         self._places, self._epoch = np.arange(0), epoch
         self._followers = [name for name, kind in program.kinds.items() if kind.follows]
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
+        self.originals = np.ones((len(rows), 2), np.int64)  # each image's height and width
 
     def jobs(self, workspace: Workspace, canvas: Canvas | None = None) -> list[Work]:
         """Work for any threads. Given a larger batch's `canvas`, it fills its places there, and has no `values`."""
-        count = len(self._rows)
+        if not (count := len(self._rows)):
+            return []
         located, ready = self._locate() if self._program.fills_batches else ({}, np.zeros(count, bool))
         sizes = self._common_sizes(located, ready) if self._program.fills_batches else None
         if sizes is None:
@@ -124,6 +126,7 @@ class ImageBatch:
 
     def _render_many(self, located: dict[str, Located], slots: Rows) -> None:
         originals, seeds, places = located[IMAGE].layouts[slots, _ORIGINAL], self._seeds[slots], self._places[slots]
+        self.originals[slots] = originals
         try:
             for view, pipeline in enumerate(self._program.pipelines):
                 parameters = pipeline.head.draw(originals, seeds)
@@ -140,11 +143,11 @@ class ImageBatch:
         try:
             for field, reader in self._readers.items():
                 try:
-                    opened[field] = reader.open(row, frame, self._fetched.get((field, row)))
+                    opened[field] = reader.open(row, frame, self.fetched.get((field, row)))
                 except OtherSizeError as other:
                     check_alignable(other.size, frame.size, self._readers[IMAGE].column.name(row))
                     opened[field] = reader.open_at(row, frame.size)
-            field = IMAGE
+            field, self.originals[slot] = IMAGE, frame.size
             if self._arrays:
                 self._render(slot, frame, opened)
             else:

@@ -85,10 +85,7 @@ class ItemReader:
         return v2.Compose(list(program.transforms))(marked)
 
     def image_size(self, row: int) -> Size:
-        item = self.read(row)
-        image = as_fields(item)[field_named(item, IMAGE)]
-        height, width = image.shape[:2] if isinstance(image, np.ndarray) else v2.functional.get_size(image)
-        return height, width
+        return size_of_image_in(self.read(row))
 
     def _check_coordinates(self, fields: Mapping[Any, Any], program: Program) -> None:
         found = coordinates_in(fields)
@@ -122,6 +119,12 @@ class ItemReader:
             return None
         index = {name: number for number, name in enumerate(ours)}
         return [index.get(name, -1) for name in own]
+
+
+def size_of_image_in(item: Any) -> Size:
+    image = as_fields(item)[field_named(item, IMAGE)]
+    height, width = image.shape[:2] if isinstance(image, np.ndarray) else v2.functional.get_size(image)
+    return height, width
 
 
 def field_named(item: Any, field: str) -> Any:

@@ -48,13 +48,18 @@ class Loader:
         return self.config.batch_size
 
     @property
+    def world_size(self) -> int:
+        return self._context.ranks(self.config).size
+
+    @property
     def path(self) -> str:
         """Which path runs, and why."""
         workers, user_code = self._context.workers(self.config), ", ".join(dict.fromkeys(self._maker.user_code))
         if not user_code:
             return f"fused, on {workers} threads" if workers else "fused, in the caller"
         place = f"in {workers} worker processes" if workers else "in the caller"
-        return f"{place}, to run {user_code}"
+        only_text = set(self._maker.user_code) == {"text_transform"}
+        return f"{'fused, ' if only_text else ''}{place}, to run {user_code}"
 
     def __len__(self) -> int:
         self._context.notice(self)
@@ -66,6 +71,10 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Lightning calls this and drops the result, so the work starts with the first batch."""
         self._context.notice(self)
+        return (batch for batch, _ in self._iterate())
+
+    def marking_the_last(self) -> Iterator[tuple[Any, bool]]:
+        """A pass in which each batch comes with whether it is the last."""
         return self._iterate()
 
     def sizes(self) -> Iterator[int]:
@@ -104,9 +113,9 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
 
-    def _iterate(self) -> Iterator[Any]:
-        for _, batch in self._batches(self._key(), 0):
-            yield batch
+    def _iterate(self) -> Iterator[tuple[Any, bool]]:
+        for planned, batch in self._batches(self._key(), 0):
+            yield batch, planned.last
 
     def _ranks(self, measuring: bool = False) -> Ranks:
         """Not connected where one rank alone may be taking a look."""
@@ -177,7 +186,7 @@ class Loader:
             trials = (
                 Planned(task)
                 for rank in ([ranks.rank] if ranks.connected else range(ranks.size))
-                for task in plan.first_samples(key, rank)
+                for task in plan.first_samples(self.dataset, key, rank)
                 if task.indices[0] not in good
             )
             outcomes = {int(planned.task.indices[0]): result.size for planned, result in self._results(trials)}

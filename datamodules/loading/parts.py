@@ -1,26 +1,33 @@
 """Rows that are treated alike: one table, with its programs and the user's steps. A mixture has several."""
 
-from collections.abc import Callable, Collection, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, Self
+
+import numpy as np
 
 from datamodules.cache.pixels import PixelCache
 from datamodules.decode.arrays import decode_array
 from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
+from datamodules.language.conversations import as_messages, written_turns
+from datamodules.loading.captions import Alternatives, CaptionSteps
+from datamodules.loading.extra_fields import INDEX, geometry_fields
 from datamodules.loading.followers import ObjectFormat, follower_readers
-from datamodules.loading.images import Formats, Problems
-from datamodules.loading.items import ItemReader
+from datamodules.loading.images import Fetched, Formats, ImageBatch, Problems
+from datamodules.loading.items import ItemReader, size_of_image_in
 from datamodules.loading.mosaic import MosaicReader, tile_program
 from datamodules.loading.reader import ImageReader
-from datamodules.loading.text import with_dropout
+from datamodules.loading.targets import after_moves, places_in
 from datamodules.system.hashing import Hashes, keyed
 from datamodules.system.seeding import reseed
 from datamodules.table import Arrays, Table
-from datamodules.table.columns import Rows
-from datamodules.table.fields import IMAGE, ITEM, LABEL, OBJECTS, TEXT, Kind
-from datamodules.table.samples import Columns
+from datamodules.table.columns import Conversations, Rows
+from datamodules.table.fields import ID, IMAGE, IMAGES, ITEM, LABEL, MESSAGES, OBJECTS, TEXT, Kind
+from datamodules.table.samples import Columns, SampleImages
 from datamodules.transforms.program import Program
 from datamodules.transforms.registry import compiled_settings
 
@@ -47,8 +54,10 @@ class UserSteps:
         elif self.target_transform and isinstance(sample, tuple | list) and len(sample) > 1:
             sample = (sample[0], self.target_transform(sample[1]), *sample[2:])
         for name, transform in self.sample_transforms.items():
+            before = places_in(sample)
             if (sample := transform(sample)) is None:
                 raise TypeError(f"{name} returned None instead of the sample")
+            sample = after_moves(sample, before, name) if before else sample
         return sample
 
 
@@ -75,10 +84,12 @@ class Part:
     image_format: ImageFormat
     mask_format: MaskFormat
     steps: UserSteps
-    prompt_dropout: float = 0.0
+    captions: CaptionSteps = field(default_factory=CaptionSteps)
     items: ItemReader | None = None
     given: GivenTransforms | None = None
     object_format: ObjectFormat = field(default_factory=ObjectFormat)
+    extra_fields: Collection[str] = ()
+    alternatives: Alternatives | None = None  # if a sample takes the plain values of any row with its image
     cache: PixelCache | None = None
     shared_as: str | None = None
     lasting: bool = True
@@ -87,29 +98,34 @@ class Part:
     def user_code(self) -> list[str]:
         """What runs for each sample that is not ours. It may hold the GIL, or draw from global generators."""
         loading = [self.items.column.title] if self.items else self.programs[0].user_code
-        return [*loading, *self.steps.names]
+        return [*loading, *(["text_transform"] if self.captions.runs_user_code else []), *self.steps.names]
 
     @property
     def user_objects(self) -> list[Any]:
         """Those that worker processes have copies of."""
-        return [self.programs[0].transforms, self.steps, self.items and self.items.column.source]
+        return [
+            self.programs[0].transforms,
+            self.steps,
+            self.captions.transforms,
+            self.items and self.items.column.source,
+        ]
 
     @cached_property
     def readers(self) -> list[dict[str, ImageReader]]:
         """For each bucket, by field."""
-        return [{name: self._reader(name, program) for name in self.table.images} for program in self.programs]
+        return [{name: self._reader(name, program) for name in self.table.decoded} for program in self.programs]
 
     def _reader(self, name: str, program: Program) -> ImageReader:
         if program.mosaic:
             tiling = tile_program(program.mosaic, program)
             return MosaicReader(self.table, self._reader(name, tiling), tiling, program)
-        column, is_image = self.table.images[name], name == IMAGE
+        column, is_image = self.table.decoded[name], name == IMAGE
         partners = [
             each for other, each in self.table.images.items() if other != IMAGE and not isinstance(each, Arrays)
         ]
         return ImageReader(
             column,
-            self.table.fields[name].kind,
+            Kind.IMAGE if is_image else self.table.fields[name].kind,
             program,
             self.image_format,
             self.mask_format,
@@ -117,7 +133,7 @@ class Part:
             follower_readers(self.table, self.image_format, self.object_format) if is_image else None,
             self.cache,
             self.lasting,
-            self.shared_as and f"{self.shared_as} {name} {column.name(0)}",
+            self.shared_as and f"{self.shared_as} {name} {len(column) and column.name(0)}",
         )
 
     def formats(self, bucket: int) -> Formats | None:
@@ -139,41 +155,89 @@ class Part:
             for pipeline in self.programs[0].pipelines:
                 pipeline.warm_up()
 
+    def image_batch(self, rows: Rows, seeds: Hashes, bucket: int, epoch: int, fetched: Fetched) -> ImageBatch:
+        if (lists := self.table.image_lists) is not None:
+            counts = lists.counts[rows]
+            places = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+            rows, seeds = lists.image_rows(rows), np.repeat(seeds, counts) ^ keyed(places, 0)
+        return ImageBatch(self.readers[bucket], self.programs[bucket], rows, seeds, epoch, fetched)
+
     def columns(
-        self, rows: Rows, seeds: Hashes, bucket: int, images: Mapping[str, Any], needed: Collection[str]
+        self, rows: Rows, seeds: Hashes, bucket: int, images: ImageBatch, needed: Collection[str]
     ) -> tuple[Columns, Problems]:
         """The table's values around the `images` that have been loaded, or else the items with their transform."""
-        fields: dict[str, Any] = {
-            name: images[name] if name in images else column.take(rows)
-            for name, column in self.table.columns.items()
-            if name in needed and name != ITEM and (name in images or name not in self.table.stored)
-        }
-        problems: Problems = {}
-        for name in (name for name in needed if self.table.fields[name].kind is Kind.ARRAY):
-            fields[name] = self._arrays(name, rows, problems)
-        if self.table.objects is not None and (objects := fields.pop(OBJECTS, None)):
+        table, (loaded, problems) = self.table, self._by_sample(rows, images)
+        chosen = rows if self.alternatives is None else self.alternatives.chosen(rows, seeds)
+        fields: dict[str, Any] = {}
+        for name in (name for name in table.columns if name in needed and name != ITEM):
+            if name in loaded:
+                fields[name] = loaded[name]
+            elif name in table.arrays:
+                fields[name] = _each(
+                    partial(self._array, name, images.fetched), table.arrays[name].name, problems, rows
+                )
+            elif name not in table.stored:
+                fields[name] = table.columns[name].take(rows if name == ID else chosen)
+        if table.objects is not None and (objects := fields.pop(OBJECTS, None)):
             fields |= {name: [each and each[name] for each in objects] for name in next(filter(None, objects), ())}
-        if self.prompt_dropout and TEXT in fields:
-            fields[TEXT] = with_dropout(fields[TEXT], seeds, self.prompt_dropout)
-        known = Columns.of_fields(fields, len(rows))
-        if self.items is None:
-            return known, problems
-        samples: list[Any] = [{}] * len(rows)
-        for slot, (row, seed) in enumerate(zip(rows.tolist(), seeds.tolist(), strict=True)):
-            try:
-                reseed(seed)
-                item = self.items.transformed(self.items.read(row), self.programs[bucket], seed)
-                samples[slot] = item if self.items.column.whole else {**known.samples[slot], **item}
-            except Exception as error:
-                problems[slot] = self.items.column.name(row), error
-        return Columns.of_samples(samples), problems
+        if MESSAGES in fields and isinstance(table.columns[MESSAGES], Conversations):
+            turns = written_turns(table, rows, fields[MESSAGES])
+            fields[MESSAGES] = _each(
+                lambda row, *written: as_messages(*written), self._sample_name, problems, rows, *turns
+            )
+        if self.captions and TEXT in fields:
+            edit = self.captions
+            fields[TEXT] = _each(
+                lambda row, *own: edit(*own), self._sample_name, problems, rows, fields[TEXT], seeds.tolist()
+            )
+        columns, originals = Columns.of_fields(fields, len(rows)), images.originals
+        if self.items is not None:
+            columns = self._with_items(self.items, columns, rows, seeds, bucket, originals, problems)
+        if extras := geometry_fields(self.extra_fields, self.programs[bucket], originals, seeds):
+            columns = columns.with_fields(extras)
+        return columns, problems
 
-    def _arrays(self, name: str, rows: Rows, problems: Problems) -> list[Any]:
-        column, arrays = self.table.stored[name], list[Any]()
-        for slot, row in enumerate(rows.tolist()):
-            try:
-                arrays.append(decode_array(column.read(row), name))
-            except Exception as error:
-                arrays.append(None)
-                problems[slot] = column.name(row), error
-        return arrays
+    def _by_sample(self, rows: Rows, images: ImageBatch) -> tuple[Mapping[str, Any], Problems]:
+        if (lists := self.table.image_lists) is None:
+            return images.values, dict(images.problems)
+        ends, loaded = lists.counts[rows].cumsum().tolist(), list(images.values.get(IMAGE, ()))
+        return (
+            {IMAGES: [SampleImages(loaded[start:end]) for start, end in pairwise([0, *ends])]},
+            {bisect_right(ends, place): problem for place, problem in images.problems.items()},
+        )
+
+    def _with_items(
+        self, items: ItemReader, known: Columns, rows: Rows, seeds: Hashes, bucket: int, sizes: Rows, problems: Problems
+    ) -> Columns:
+        """If the extra fields need them, it fills in the `sizes` of their images."""
+
+        def load(row: int, slot: int) -> Any:
+            reseed(seed := int(seeds[slot]))
+            item = items.read(row)
+            if set(self.extra_fields) - {INDEX}:
+                sizes[slot] = size_of_image_in(item)
+            item = items.transformed(item, self.programs[bucket], seed)
+            return item if items.column.whole else {**known.samples[slot], **item}
+
+        samples = _each(load, items.column.name, problems, rows, range(len(rows)))
+        return Columns.of_samples([{} if slot in problems else each for slot, each in enumerate(samples)])
+
+    def _array(self, name: str, fetched: Fetched, row: int) -> Any:
+        return decode_array(fetched.get((name, row)) or self.table.stored[name].read(row), name)
+
+    def _sample_name(self, row: int) -> str:
+        return f"sample {self.table.columns[ID].take(np.array([row]))[0]}"
+
+
+def _each(
+    make: Callable[..., Any], name: Callable[[int], str], problems: Problems, rows: Rows, *arguments: Sequence[Any]
+) -> list[Any]:
+    """What `make` gives for each row and its arguments, or else None, with a note in `problems`."""
+    values: list[Any] = []
+    for slot, (row, *own) in enumerate(zip(rows.tolist(), *arguments, strict=True)):
+        try:
+            values.append(make(row, *own))
+        except Exception as error:
+            values.append(None)
+            problems[slot] = name(row), error
+    return values

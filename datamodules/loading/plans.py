@@ -14,13 +14,16 @@ from datamodules.loading.context import Ranks
 from datamodules.loading.images import Fetched
 from datamodules.loading.read_ahead import ReadAhead
 from datamodules.loading.samples import Samples, Task
-from datamodules.sampling.order import Epoch, Order
+from datamodules.sampling.grouping import Packs
+from datamodules.sampling.order import Epoch, Order, Stint
 from datamodules.sampling.steps import Batching
 from datamodules.system.hashing import Hashes, digest, keyed
 from datamodules.table.columns import Rows
 from datamodules.table.skipped import MOST_IN_A_ROW
 
 log = logging.getLogger(__name__)
+
+_COMPANION = 1 << 16  # keys from here on part the draws of a position's samples
 
 
 class EpochKey(NamedTuple):
@@ -30,6 +33,7 @@ class EpochKey(NamedTuple):
     seed: int
     epoch: int = 0
     frozen: bool = False
+    earlier: tuple[Stint, ...] = ()  # if it was begun with other ranks or batch sizes
 
     def seeds(self, start: int, stop: int) -> Hashes:
         """The seeds of the samples at these positions."""
@@ -71,17 +75,20 @@ class TablePlan(Plan):
         self._latest: tuple[object, Epoch] | None = None
 
     def epoch(self, key: EpochKey) -> Epoch:
-        arguments = key.seed, 0 if key.frozen else key.epoch, self.batching(key)
+        arguments = key.seed, 0 if key.frozen else key.epoch, self.batching(key), key.earlier
         latest = self._latest
         if latest is None or latest[0] != arguments:
             latest = self._latest = None  # or two orders would be in memory
             latest = self._latest = arguments, self._order.epoch(*arguments)
         return latest[1]
 
-    def first_samples(self, key: EpochKey, rank: int) -> Iterator[Task]:
+    def first_samples(self, samples: Samples, key: EpochKey, rank: int) -> Iterator[Task]:
         """The first sample of each of a rank's batches."""
         epoch = self.epoch(key)
-        return (self._task(key, epoch, start, start + 1) for start in epoch.steps.starts[:, rank].tolist())
+        return (
+            self._task(key, epoch, start, start + 1, samples.bucket_of)
+            for start in epoch.steps.starts[:, rank].tolist()
+        )
 
     def leave_out(self, key: EpochKey, indices: Rows) -> None:
         kept = self.epoch(key).indices
@@ -93,22 +100,34 @@ class TablePlan(Plan):
     def signature(self, key: EpochKey) -> str:
         return self.epoch(key).signature
 
+    def signature_under(self, key: EpochKey, batching: Batching) -> str | None:
+        """That of the same epoch under another batching, if this decides the order."""
+        if not self._order.follows_batching:
+            return None
+        return self._order.epoch(key.seed, 0 if key.frozen else key.epoch, batching, key.earlier).signature
+
     def tasks(self, samples: Samples, key: EpochKey, position: int) -> Iterator[Planned]:
         epoch = self.epoch(key)
         steps = epoch.steps_from(position)
         if not position and not self.config.drop_last and (left_out := len(epoch.indices) - steps.samples):
             log.info("At batch size 1 on %d ranks, this epoch leaves out %d samples.", key.ranks.size, left_out)
         starts, ends = steps.starts[:, key.ranks.rank], steps.ends[:, key.ranks.rank]
-        with closing(ReadAhead(samples, epoch.indices, starts, ends)) as ahead:
+        with closing(ReadAhead(samples, epoch.indices, starts, ends, epoch.strays)) as ahead:
             for number in range(len(steps)):
-                task = self._task(key, epoch, int(starts[number]), int(ends[number]))
+                task = self._task(key, epoch, int(starts[number]), int(ends[number]), samples.bucket_of)
                 yield Planned(task, int(steps.ends[number, -1]), number == len(steps) - 1, ahead.reserve(number))
 
-    def _task(self, key: EpochKey, epoch: Epoch, start: int, end: int) -> Task:
-        indices, replacements = epoch.indices[start:end], None
-        if self.config.training and self.config.skip:
+    def _task(self, key: EpochKey, epoch: Epoch, start: int, end: int, bucket_of: Rows | None) -> Task:
+        lanes = [epoch.indices] if epoch.companions is None else [epoch.indices, *epoch.companions]
+        indices, seeds, replacements = epoch.indices[start:end], key.seeds(start, end), None
+        if epoch.companions is not None:
+            indices = np.concatenate([lane[start:end] for lane in lanes])
+            seeds = np.concatenate([seeds, *(keyed(seeds, _COMPANION + number) for number in range(1, len(lanes)))])
+        # Another sample might not fit into a pack, which therefore does without.
+        if self.config.training and self.config.skip and not isinstance(self._order.grouping, Packs):
             # From half an epoch away, so that they suit the sampler, and seldom repeat a sample of the batch.
             positions = len(epoch.indices) // 2 + np.arange(start, end + MOST_IN_A_ROW)
-            replacements = epoch.indices.take(positions, mode="wrap")
-        bucket = 0 if self._order.bucket_of is None else int(self._order.bucket_of[indices[0]])
-        return Task(indices, key.seeds(start, end), bucket, replacements, epoch=key.epoch)
+            replacements = np.array([lane.take(positions, mode="wrap") for lane in lanes])
+        return Task(
+            indices, seeds, 0 if bucket_of is None else int(bucket_of[indices[0]]), replacements, epoch=key.epoch
+        )

@@ -1,6 +1,6 @@
 """The dataset behind every module: an ordinary torch dataset that can also load a whole batch at once."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import index as as_index
@@ -12,10 +12,11 @@ from torch.utils.data import Dataset
 
 from datamodules.cache.pixels import PixelCache
 from datamodules.errors import DataError
+from datamodules.loading.extra_fields import INDEX
 from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems
 from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import MIXTURES_STEPS, OWN_STEPS, Part, UserSteps
-from datamodules.loading.text import padded_alike, retokenized, tokenize
+from datamodules.loading.tokens import Tokenizers
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Table
@@ -30,8 +31,8 @@ from datamodules.workers.workspace import Workspace
 class Task(NamedTuple):
     """A batch to make: rows, their seeds, and the bucket whose program they get.
 
-    A bad training sample in slot `i` gives way to `replacements[i]`, then to the next one. `table`, if there is one, is
-    the piece of a stream that the indices refer to. `fetched` has each part's images that were read ahead.
+    Bad training samples give way to `replacements`, which has a row for each module of a paired mixture. `table`, if
+    there is one, is the piece of a stream that the indices refer to. `fetched` has what was read ahead, by part.
     """
 
     indices: Rows
@@ -41,6 +42,12 @@ class Task(NamedTuple):
     table: Table | None = None
     fetched: Mapping[str, Fetched] | None = None
     epoch: int = 0
+
+    def replacing(self, slots: Rows, attempt: int) -> Rows:
+        assert self.replacements is not None
+        modules, places = np.divmod(slots, len(self.indices) // len(self.replacements))
+        indices: Rows = self.replacements[modules, (places + attempt) % self.replacements.shape[1]]
+        return indices
 
 
 class Loaded(NamedTuple):
@@ -53,14 +60,20 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Samples(Dataset[Any]):
-    """`parts` treat the table's leaves. `steps` are a mixture's own, which follow those of each part."""
+    """`parts` treat the table's leaves. `steps` are a mixture's own, which follow those of each part.
+
+    `table` may have only the samples `kept` of its parts' tables. A batch has samples of one group, and their
+    bucket picks its program.
+    """
 
     table: Table
     parts: Mapping[str, Part]
     output: OutputFormat
     steps: UserSteps = field(default_factory=UserSteps)
-    tokenizer: Any = None
+    tokenizer: Tokenizers | None = None
+    kept: Rows | None = None
     bucket_of: Rows | None = None
+    group_of: Rows | None = None
     cache: PixelCache | None = None
 
     def __len__(self) -> int:
@@ -95,6 +108,10 @@ class Samples(Dataset[Any]):
     def is_outdated(self) -> bool:
         return any(part.given and part.given.have_changed for part in self.parts.values())
 
+    def of_parts(self, values: Sequence[Rows]) -> Rows:
+        """A value for each sample, from one for each of every part's."""
+        return np.concatenate(values) if self.kept is None else np.concatenate(values)[self.kept]
+
     def bucket(self, index: int) -> int:
         return 0 if self.bucket_of is None else int(self.bucket_of[index])
 
@@ -119,7 +136,7 @@ class Samples(Dataset[Any]):
             canvas = Canvas.blank(formats, len(task.indices), workspace) if formats else None
             batches, jobs = [self._image_batch(task, piece) for piece in pieces], []
             for piece, batch in zip(pieces, batches, strict=True):
-                if piece.table.images:
+                if piece.table.decoded:
                     jobs += batch.jobs(workspace, canvas and canvas._replace(places=piece.slots))
             workspace.spread(jobs)
             # If the cache let memory go meanwhile, some of these pixels may be zeros.
@@ -142,30 +159,30 @@ class Samples(Dataset[Any]):
         if self.tokenizer is None or TEXT not in columns.fields:
             return columns
         if self._has_sample_transform:
-            padded = padded_alike(self.tokenizer, columns.fields)
+            padded = self.tokenizer.padded_alike(columns.fields)
             return columns.with_fields(padded) if padded else columns
-        return columns.with_fields(tokenize(self.tokenizer, columns.fields[TEXT]))
+        return columns.with_fields(self.tokenizer(columns.fields[TEXT]))
 
     def _image_batch(self, task: Task, piece: Piece) -> ImageBatch:
         part, fetched = self.parts[piece.prefix], (task.fetched or {}).get(piece.prefix, {})
-        rows = piece.table.rows_at(piece.indices)
-        return ImageBatch(
-            part.readers[task.bucket], part.programs[task.bucket], rows, task.seeds[piece.slots], task.epoch, fetched
+        return part.image_batch(
+            piece.table.rows_at(piece.indices), task.seeds[piece.slots], task.bucket, task.epoch, fetched
         )
 
     def _columns(self, task: Task, piece: Piece, images: ImageBatch) -> tuple[Columns, Problems]:
         part, seeds = self.parts[piece.prefix], task.seeds[piece.slots]
         rows = piece.table.rows_at(piece.indices)
-        columns, problems = part.columns(rows, seeds, task.bucket, images.values, self._needed[piece.prefix])
-        problems |= images.problems
+        columns, problems = part.columns(rows, seeds, task.bucket, images, self._needed[piece.prefix])
         own = {name: self.table.take(name, task.indices[piece.slots]) for name in (ID, PART) if self.table.parts}
+        if INDEX in part.extra_fields:
+            columns = columns.with_fields({INDEX: task.indices[piece.slots].astype(np.int64)})
         if not (part.steps.names or self.steps.names or self._has_sample_transform):
             return columns.with_fields(own) if own else columns, problems
 
         texts = None
         if self.tokenizer is not None and self._has_sample_transform and TEXT in columns.fields:
             texts = [text or "" for text in columns.fields[TEXT]]
-            tokens = tokenize(self.tokenizer, texts)
+            tokens = self.tokenizer(texts)
             columns = columns.with_fields({name: each.copy() for name, each in tokens.items()})
         samples = list(columns.samples)
         for slot, seed in enumerate(seeds.tolist()):
@@ -178,8 +195,8 @@ class Samples(Dataset[Any]):
                 samples[slot] = self.steps(sample, seed, MIXTURES_STEPS)
             except Exception as error:
                 problems[slot] = piece.table.where(piece.indices[slot]), error
-        if texts is not None:
-            samples = retokenized(self.tokenizer, samples, texts, tokens)
+        if self.tokenizer and texts is not None:
+            samples = self.tokenizer.after_edits(samples, texts, tokens)
         return Columns.of_samples(samples), problems
 
     @cached_property

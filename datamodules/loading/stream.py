@@ -64,7 +64,7 @@ class StreamPlan(Plan):
                 if part is None:
                     return
                 indices = np.arange(len(part.table))
-                replacements = np.roll(indices, -1) if self.config.training else None
+                replacements = np.roll(indices, -1)[None] if self.config.training else None
                 task = Task(indices, key.seeds(part.start, part.start + len(indices)), 0, replacements, part.table)
                 yield Planned(task, part.reached, part.last)
         finally:

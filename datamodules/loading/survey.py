@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
+from datamodules.decode.arrays import decode_array
 from datamodules.decode.images import ImageFormat, image_size, open_image
 from datamodules.decode.levels import declared_white, is_deep
 from datamodules.decode.masks import MaskFormat
+from datamodules.decode.orientation import upright_size
 from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import Size
 from datamodules.loading.items import ItemReader
@@ -38,10 +40,39 @@ def image_sizes(table: Table, format: ImageFormat) -> Rows:
             read = partial(_sizes_of, ItemReader(table).image_size, table.items.name)
             return np.concatenate(list(track(map(read, chunks), "Reading image sizes", len(chunks))))
     if (column := table.images.get(IMAGE)) is None:
-        raise OptionError("buckets needs images, which this data has not.")
+        raise OptionError("buckets needs one image to a sample, or else an array, which this data has not.")
+    return sizes_in(column, table.rows_at(np.arange(len(table))), format)
+
+
+def sizes_in(column: ImageColumn, rows: Rows, format: ImageFormat) -> Rows:
+    if isinstance(column, RemoteColumn) and len(rows) > _SIZES_TO_LOOK_AT:
+        shapes = column.shapes()[rows].astype(np.int64)
+        turned = [
+            each for each in np.unique(shapes[:, 2]).tolist() if format.turns and upright_size(1, 2, each) != (1, 2)
+        ]
+        return np.maximum(np.where(np.isin(shapes[:, 2:], turned), shapes[:, [1, 0]], shapes[:, :2]), _UNKNOWN)
+    chunks = np.array_split(rows, max(1, -(-len(rows) // 256)))
     with ThreadPoolExecutor(8) as pool:  # storage may be slow to answer
         sizes = pool.map(partial(_sizes_of, partial(_stored_size, column, format), column.name), chunks)
         return np.concatenate(list(track(sizes, "Reading image sizes", len(chunks))))
+
+
+def array_shapes(table: Table) -> list[tuple[int, ...]]:
+    """Of each sample's first array."""
+    name = next(name for name, kind in table.kinds.items() if kind is Kind.ARRAY)
+    column = table.columns[name]
+
+    def shape(row: int) -> tuple[int, ...]:
+        if not isinstance(column, ImageColumn):
+            return tuple(column.take(np.array([row]))[0].shape)
+        try:
+            return tuple(decode_array(column.read(row), name).shape)
+        except Exception as error:
+            raise_unless_bad_sample(error, column.name(row))  # loading will report it
+            return ()
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(track(pool.map(shape, table.rows_at(np.arange(len(table))).tolist()), "Reading shapes", len(table)))
 
 
 def common_size(table: Table, format: ImageFormat) -> Size | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
 from datamodules.collate import Collate, Key, Pad
@@ -31,6 +32,25 @@ def with_targets(fields: Mapping[Any, Any]) -> Mapping[Any, Any]:
         **fields,
         TARGETS: [dict(zip(own, each, strict=True)) for each in zip(*own.values(), strict=True)] if is_batch else own,
     }
+
+
+def places_in(sample: Any) -> dict[str, Any]:
+    """Of a sample with objects: copies of what shows whether the user's code has moved them."""
+    if not isinstance(sample, Mapping) or not isinstance(sample.get("boxes"), tv_tensors.BoundingBoxes):
+        return {}
+    places = {name: sample[name].tolist() for name in ("boxes", "keypoints", "to_original") if name in sample}
+    return {**places, "size": tuple(sample["boxes"].canvas_size)}
+
+
+def after_moves(sample: Any, before: Mapping[str, Any], option: str) -> Any:
+    """If a box is in a new place, its keypoints must be too, and the old way back to the file's pixels is gone."""
+    now = places_in(sample)
+    if not now or (now["size"] == before["size"] and all(box in before["boxes"] for box in now["boxes"])):
+        return sample
+    if now.get("keypoints") and now["keypoints"] == before.get("keypoints") and sample["keypoints"][..., 2].any():
+        raise OptionError(f"{option} moved the boxes, but not their keypoints. Move both, or do so in train_transform.")
+    is_outdated = now.get("to_original") == before.get("to_original")
+    return {name: value for name, value in sample.items() if name != "to_original" or not is_outdated}
 
 
 @dataclass

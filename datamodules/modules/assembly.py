@@ -14,23 +14,21 @@ from datamodules.decode.masks import MaskFormat
 from datamodules.errors import OptionError
 from datamodules.kernel.picture import Size
 from datamodules.kernel.steps import Form
+from datamodules.loading.captions import Alternatives, CaptionSteps
 from datamodules.loading.config import LoaderConfig
+from datamodules.loading.extra_fields import INDEX, check_program
 from datamodules.loading.followers import ObjectFormat
 from datamodules.loading.items import ItemReader
 from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import GivenTransforms, Part, UserSteps
-from datamodules.loading.read_ahead import blocks_of, remote_columns
 from datamodules.loading.samples import Samples
-from datamodules.loading.survey import check_depth, check_masks, common_size, image_sizes
+from datamodules.loading.survey import array_shapes, check_depth, check_masks, common_size, image_sizes
+from datamodules.loading.tokens import Tokenizers
 from datamodules.options import Options, cache_limit, height_and_width
 from datamodules.sampling.buckets import default_buckets, nearest_buckets, without_small_buckets
-from datamodules.sampling.order import Order
-from datamodules.sampling.torch_sampler import TorchSampler
-from datamodules.sampling.weights import balanced, sample_weights
 from datamodules.sources.coordinates import labels_may_be_places
 from datamodules.splits.catalogue import Catalogue
 from datamodules.system.files import absolute
-from datamodules.system.optional import require
 from datamodules.system.seeding import MustNotDraw
 from datamodules.table import Arrays, Table
 from datamodules.table.columns import Rows
@@ -41,10 +39,11 @@ from datamodules.transforms.default_recipes import DefaultRecipe
 from datamodules.transforms.derive import derive_eval_transform, output_size
 from datamodules.transforms.evaluation import Framing
 from datamodules.transforms.program import Program, form_taken_by, left_behind
-from datamodules.transforms.registry import leaves, name_of, op_of
+from datamodules.transforms.registry import Effect, leaves, may_move, name_of, op_of
 from datamodules.transforms.unaugmented import share_code, without_augmentation
 
 _STREAM_IMAGES = 1 << 20  # to make room for, in the cache
+_FOR_TEXT = ("prompt_dropout", "tokenizer", "text_transform", "captions")
 _REMEDY = "Do that in train_sample_transform, and what evaluation needs in eval_sample_transform."
 
 
@@ -71,7 +70,7 @@ def loader_config(options: Options, training: bool, cache: CacheConfig | None) -
 
 def cache_config(options: Options, catalogue: Catalogue) -> CacheConfig | None:
     tables = [leaf for table in catalogue.tables.values() for leaf in table.leaves.values()]
-    columns = {id(each): each for leaf in tables for each in leaf.images.values() if not isinstance(each, Arrays)}
+    columns = {id(each): each for leaf in tables for each in leaf.decoded.values() if not isinstance(each, Arrays)}
     if (limit := cache_limit(options.cache)) == 0 or not columns:
         return None
     first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
@@ -92,7 +91,8 @@ def output_format(
     """`custom` is the module's own `as_tuple`."""
     as_tuple: Any = options.as_tuple
     if as_tuple == "auto":
-        as_tuple = None if options.rename else custom  # a tuple has no keys to rename
+        needs_keys = options.rename or options.extra_fields or options.processor is not None
+        as_tuple = None if needs_keys else custom
     elif isinstance(as_tuple, str):
         as_tuple = (as_tuple,)
     if split.role is Role.PREDICT and isinstance(as_tuple, list | tuple) and LABEL not in split.table.columns:
@@ -102,7 +102,7 @@ def output_format(
     elsewhere = {name for table in catalogue.tables.values() for name in table.columns}
     if not split.training and Role.TRAIN in catalogue.splits:
         elsewhere |= rename.keys()
-    with_id = shows_ids or (isinstance(as_tuple, list | tuple) and ID in as_tuple)
+    with_id = shows_ids or options.processor is not None or (isinstance(as_tuple, list | tuple) and ID in as_tuple)
     return OutputFormat(as_tuple, rename, with_id, elsewhere)
 
 
@@ -121,21 +121,21 @@ def given_collate(options: Options, training: bool) -> Callable[[list[Any]], Any
     return options.collate_fn if own is None else own
 
 
-def tokenizer_of(modules: Sequence[Options]) -> Any:
+def tokenizer_of(modules: Sequence[Options]) -> Tokenizers | None:
     first = modules[0].tokenizer
     if any(each.tokenizer != first for each in modules):
         raise OptionError("The texts of a batch need one tokenizer. Give it to the mixture, not to its modules.")
-    return (
-        require("transformers", "tokenizer").AutoTokenizer.from_pretrained(first) if isinstance(first, str) else first
-    )
+    return None if first is None else Tokenizers.of(first)
 
 
 def bucket_sizes(options: Options, split: Split, recipe: DefaultRecipe | None) -> list[Size]:
-    """None, without buckets."""
+    """None, without buckets or without images."""
     if not options.buckets:
         return []
-    if remote_columns(split.table) or split.stream:
-        raise OptionError("buckets needs local data of a known length, because it reads every image's header.")
+    if split.stream:
+        raise OptionError("buckets needs data of a known length, because it reads every image's header.")
+    if all(Kind.ARRAY in leaf.kinds.values() and IMAGE not in leaf.columns for leaf in split.table.leaves.values()):
+        return []
     if options.buckets is True:
         return default_buckets(height_and_width(options.image_size) or (recipe or DefaultRecipe()).size)
     return list(filter(None, map(height_and_width, options.buckets)))
@@ -153,8 +153,9 @@ def part(
     collate: object,
 ) -> Part:
     """`trained_on` is the same module's training table, and `output` says which fields the user sees, if not all."""
-    if training and (options.prompt_dropout or options.tokenizer is not None) and TEXT not in table.columns:
-        raise OptionError("prompt_dropout and tokenizer need a text field, which this data has not.")
+    for name in _FOR_TEXT if training and TEXT not in table.columns else ():
+        if not options.is_default(name):
+            raise OptionError(f"{name} needs a text field, which this data has not. Give it one, or a default_text.")
     items, trained_items = table.items, None if trained_on is None else trained_on.items
     if not training and items is not None and trained_items is not None and share_code(items, trained_items):
         table = table.with_column(ITEM, without_augmentation(items))
@@ -173,6 +174,7 @@ def part(
     collate_moves = isinstance(collate, Collate) and collate.moves
     if collate_moves and (coordinates := {name: kind for name, kind in kinds.items() if kind.is_coordinates}):
         raise left_behind(coordinates, None)
+    _check_nothing_stays_behind(steps, table, options)
     object_format = ObjectFormat.of(options, training)
     if table.objects is not None:
         object_format.check(table.objects)
@@ -184,7 +186,7 @@ def part(
     default_geometry = options.train_transform is None and (training or options.eval_transform is None)
     if default_geometry and LABEL in delivered and labels_may_be_places(table):
         kinds[LABEL] = Kind.POINTS
-    if not table.images and items is None:
+    if not table.decoded and items is None:
         transform, kinds = None, {}
     image = table.columns.get(IMAGE)
     takes = form_taken_by(transform) if isinstance(image, Arrays) and image.as_tensors else Form.PIL
@@ -199,12 +201,41 @@ def part(
         programs = [compile(lead=Cover.whole(size) if whole else Cover(size)) for size in buckets]
     default_scale = recipe is not None and options.train_transform is None and options.eval_transform is None
     reader = None if items is None else ItemReader(table, default_geometry, collate_moves, default_scale)
-    dropout = options.prompt_dropout if training else 0.0
+    captions = CaptionSteps.of(options) if training else CaptionSteps()
+    if set(options.extra_fields) - {INDEX} and IMAGE not in table.images and items is None:
+        raise OptionError('Only the extra field "index" suits samples that have no image, or several.')
+    check_program(options.extra_fields, programs[0])
     own = options.train_transform if training else options.eval_transform
     given = (
         GivenTransforms(own) if own is not None else GivenTransforms(options.train_transform, options.eval_transform)
     )
-    return Part(table, tuple(programs), image_format, mask_format, steps, dropout, reader, given, object_format)
+    return Part(
+        table,
+        tuple(programs),
+        image_format,
+        mask_format,
+        steps,
+        captions,
+        reader,
+        given,
+        object_format,
+        options.extra_fields,
+    )
+
+
+def _check_nothing_stays_behind(steps: UserSteps, table: Table, options: Options) -> None:
+    """Given a whole sample, torchvision moves the image and its own types, and passes over plain tensors."""
+    plain = [
+        name for name, each in table.fields.items() if each.frame and name != IMAGE and each.kind is not Kind.OBJECTS
+    ]
+    plain += ["keypoints"] if "keypoints" in options.targets else []
+    for option, transform in steps.sample_transforms.items() if plain else ():
+        for step in leaves(transform):
+            if may_move(step) and op_of(step).effect is not Effect.UNKNOWN:
+                raise OptionError(
+                    f"{name_of(step)} in {option} would move the image, but not its {plain[0]}. Put it in "
+                    "train_transform or eval_transform, or write a function that moves both."
+                )
 
 
 def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:
@@ -224,30 +255,32 @@ def _transform(options: Options, table: Table, training: bool, recipe: DefaultRe
     return recipe.transform(training, size, resizes=not has_buckets) if recipe else None
 
 
-def buckets_of(options: Options, split: Split, parts: Mapping[str, Part], buckets: Sequence[Size]) -> Rows | None:
+def one_row_per_image(
+    split: Split, parts: Mapping[str, Part], modules: Mapping[str, Options]
+) -> tuple[dict[str, Part], Rows | None]:
+    """Under captions="one": the parts, which then choose in training, and the samples of the split that are left."""
+    if all(each.captions == "all" for each in modules.values()) or split.stream:
+        return dict(parts), None
+    result, kept, start = dict(parts), [], 0
+    for prefix, own in parts.items():
+        if modules[prefix].captions == "one":
+            alternatives = Alternatives.of(own.table)
+            result[prefix] = replace(own, alternatives=alternatives if split.training else None)
+        kept.append(start + (alternatives.firsts if modules[prefix].captions == "one" else np.arange(len(own.table))))
+        start += len(own.table)
+    return result, np.concatenate(kept)
+
+
+def with_buckets(options: Options, dataset: Samples, buckets: Sequence[Size], training: bool) -> Samples:
+    parts = dataset.parts.values()
+    if options.buckets and not buckets:  # there is nothing to resize, so arrays of one shape go together
+        shapes = [str(shape) for part in parts for shape in array_shapes(part.table)]
+        return replace(dataset, group_of=dataset.of_parts([np.unique(shapes, return_inverse=True)[1]]))
     if not buckets:
-        return None
+        return dataset
     bucket_of = nearest_buckets(
-        np.concatenate([image_sizes(part.table, part.image_format) for part in parts.values()]), buckets
+        dataset.of_parts([image_sizes(part.table, part.image_format) for part in parts]), buckets
     )
-    if split.training and options.drop_last:  # which would drop a small bucket whole, in every epoch
-        return without_small_buckets(bucket_of, buckets, options.batch_size)
-    return bucket_of
-
-
-def order(options: Options, dataset: Samples, training: bool, default_weights: Any) -> Order:
-    table = dataset.table
-    in_order = Order(len(table), bucket_of=dataset.bucket_of, blocks=blocks_of(table))
-    if not training:
-        return in_order
-    if options.sample_weights is not None:
-        return replace(in_order, shuffle=True, weights=sample_weights(options.sample_weights, table))
-    if isinstance(options.sampler, str):
-        return replace(in_order, shuffle=True, weights=balanced(table))
-    if options.sampler is None:
-        return replace(in_order, shuffle=options.shuffle, weights=default_weights)
-    if in_order.blocks:
-        raise OptionError(
-            "A sampler of your own would read remote data at random. Use sample_weights, or copy it here."
-        )
-    return replace(in_order, draw=TorchSampler(options.sampler, dataset))
+    if training and options.drop_last:  # which would drop a small bucket whole, in every epoch
+        bucket_of = without_small_buckets(bucket_of, buckets, options.batch_size)
+    return replace(dataset, bucket_of=bucket_of, group_of=bucket_of)

@@ -9,7 +9,11 @@ from PIL import Image
 
 from datamodules.collate import Collate
 from datamodules.errors import DataError, OptionError, suggest, summarize
+from datamodules.language.packing import check_packable, spacers
+from datamodules.language.process import Process, check_texts
 from datamodules.loading.batches import BatchMaker
+from datamodules.loading.config import LoaderConfig
+from datamodules.loading.extra_fields import INDEX
 from datamodules.loading.on_device import stopping_at_bytes
 from datamodules.loading.parts import UserSteps
 from datamodules.loading.plans import Plan, TablePlan
@@ -17,6 +21,7 @@ from datamodules.loading.samples import Samples
 from datamodules.loading.stream import StreamPlan
 from datamodules.loading.targets import Detections
 from datamodules.modules import assembly
+from datamodules.modules.ordering import evaluation_order, training_order
 from datamodules.modules.preview import draw_batch
 from datamodules.modules.reading import Reading
 from datamodules.table.fields import LABEL
@@ -25,6 +30,8 @@ from datamodules.training.checkpoint import check_not_trained_on
 from datamodules.training.context import TrainerContext
 from datamodules.training.cursor import Cursor, is_our_state
 from datamodules.training.loaders import SplitLoader, TrainLoader
+
+_NEED_A_LENGTH = ("sampler", "sample_weights", "repeats", "group_by_length", "pack")
 
 Loaders = SplitLoader | dict[str, SplitLoader]
 Datasets = Samples | dict[str, Samples] | None
@@ -137,7 +144,13 @@ class DataModule(Reading):
         given = assembly.given_collate(self, split == Role.TRAIN)
         collate = given if type(given).__module__ == Collate.__module__ else Collate()
         collate = Detections() if self._split(split).table.has_objects else collate
-        plain = {"as_tuple": None, "rename": None, "train_collate_fn": collate, "eval_collate_fn": collate}
+        plain: dict[str, Any] = {
+            "as_tuple": None,
+            "rename": None,
+            "train_collate_fn": collate,
+            "eval_collate_fn": collate,
+        }
+        plain |= {"pack": False, "group_by_length": False}
         loader = self._loader_for_a_look(split, batch_size=count, eval_batch_size=count, **plain)
         return draw_batch(next(iter(loader)), loader.dataset)
 
@@ -263,8 +276,12 @@ class DataModule(Reading):
             )
             for prefix, leaf in leaves.items()
         }
-        bucket_of = assembly.buckets_of(self, split, parts, buckets)
-        return Samples(split.table, parts, output, steps, assembly.tokenizer_of(list(modules.values())), bucket_of)
+        if split.stream and INDEX in self.extra_fields:
+            raise OptionError('The samples of a stream have no "index". Their id has their place in it.')
+        parts, kept = assembly.one_row_per_image(split, parts, modules)
+        table = split.table if kept is None else split.table.select(kept)
+        dataset = Samples(table, parts, output, steps, assembly.tokenizer_of(list(modules.values())), kept)
+        return assembly.with_buckets(self, dataset, buckets, training)
 
     def _collate(self, training: bool) -> Any:
         collate = assembly.given_collate(self, training)
@@ -285,16 +302,9 @@ class DataModule(Reading):
         if split.stream and any(part.programs[0].mosaic for part in dataset.parts.values()):
             raise OptionError("Mosaic draws from the whole training set, which a stream does not allow.")
         config = assembly.loader_config(self, training, assembly.cache_config(self, self.catalogue))
-        plan: Plan
-        if split.stream is None:
-            weights = self.default_weights(split.table) if training else None
-            plan = TablePlan(config, assembly.order(self, dataset, training, weights))
-        elif training and (self.sampler is not None or self.sample_weights is not None):
-            raise OptionError("A stream can only be read in order, so it takes no sampler or sample_weights.")
-        else:
-            plan = StreamPlan(config, split.stream)
         given, unfinished = self._collate(training), None
-        collate = self.default_collate() if given is None else given
+        collate = (self._process(split) or self.default_collate()) if given is None else given
+        plan = self._plan(split, dataset, config, collate)
         if isinstance(collate, Detections):
             collate = replace(collate, bare=self.as_tuple == "auto" and split.role is not Role.PREDICT)
         if self.normalize_on_device:
@@ -302,6 +312,30 @@ class DataModule(Reading):
             dataset, unfinished = stopping_at_bytes(dataset, collated_by_user=not keeps_images)
         shared = not training and self.collate_fn is not None and self.eval_collate_fn is None
         return split, self.catalogue, plan, BatchMaker(dataset, collate, config.skip, shared, unfinished), self._context
+
+    def _plan(self, split: Split, dataset: Samples, config: LoaderConfig, collate: object) -> Plan:
+        if split.stream:
+            for name in (name for name in _NEED_A_LENGTH if split.training and not self.is_default(name)):
+                raise OptionError(f"A stream can only be read in order, so it takes no {name}.")
+            return StreamPlan(config, split.stream)
+        if not split.training:
+            return TablePlan(config, evaluation_order(dataset))
+        weights = self.default_weights(dataset.table)
+        return TablePlan(config, training_order(self, self.part_modules(), dataset, weights, collate))
+
+    def _process(self, split: Split) -> Process | None:
+        """The collation, if there is a processor."""
+        if self.encoder is None:
+            return None
+        text_is_prompt = self.text_is_prompt()
+        for leaf in split.table.leaves.values():
+            check_texts(leaf, self.encoder, split.training, text_is_prompt)
+        encoder, budget = self.encoder, None
+        if split.training and self.pack:
+            check_packable(encoder)
+            budget = int(self.max_length or 0) if self.pack is True else self.pack
+            encoder = replace(encoder, max_length=self.max_length and min(self.max_length, budget - spacers(encoder)))
+        return Process(encoder=encoder, role=split.role, text_is_prompt=text_is_prompt, budget=budget)
 
     def _under_the_checkpoint(self, split: Split) -> Split:
         """With the class map of a checkpoint that is evaluated, which must not have been trained on these samples."""

@@ -15,11 +15,12 @@ from datamodules.sources import archives, listing
 from datamodules.sources.folder import Accepts, read_by_pattern, read_folder, read_folders
 from datamodules.sources.manifest.in_memory import is_in_memory
 from datamodules.sources.manifest.reader import Manifest
-from datamodules.sources.selection import Selection
+from datamodules.sources.paired import with_captions_beside
 from datamodules.sources.split_column import with_own_splits
+from datamodules.sources.text import ENCODING
 from datamodules.system.files import PathLike, absolute
 from datamodules.table import Table
-from datamodules.table.fields import IMAGE, LABEL
+from datamodules.table.fields import IMAGE, LABEL, TEXT
 from datamodules.table.split import Role, Split
 
 
@@ -98,6 +99,11 @@ class ImageFolderDataModule(DataModule, _Rooted):
         if self.pattern is not None and not roots:
             raise OptionError("pattern is for the splits that are folders. For manifests, use ManifestDataModule.")
         tables = self._read_folders(roots) if roots else {}
+        if self.default_text is not None or f"{{{TEXT}}}" in str(self.pattern):
+            tables = {
+                split: with_captions_beside(each, roots.get(split) or roots.get("") or roots["test"], ENCODING)
+                for split, each in tables.items()
+            }
         tables |= {split: self._manifest(split, each).read(self.skipped) for split, each in manifests.items()}
         return (
             with_own_splits(tables, self.columns or {}, None, given.keys() - {"train"})
@@ -121,7 +127,7 @@ class ImageFolderDataModule(DataModule, _Rooted):
         return read_folders(roots, accepts, self.given_classes, ignore)
 
     def _manifest(self, split: str, given: Any) -> Manifest:
-        selection = Selection(self.columns or {}, stored=self.stored_fields)
+        selection = self.selection_of(self.columns or {})
         return Manifest.of(
             given, Role.of(split).value, selection=selection, label_type=self.label_type, has_labels=True
         )
@@ -137,7 +143,11 @@ class ImageFolderDataModule(DataModule, _Rooted):
     def default_tuple(self, split: Split) -> tuple[str, ...] | None:
         # A split that lacks labels where training has them is a mistake, which asking for them will show.
         has_labels = any(LABEL in table.columns for table in (split.table, self.tables.get(Role.TRAIN, split.table)))
-        return (IMAGE, LABEL) if has_labels and split.role is not Role.PREDICT else None
+        return (
+            (IMAGE, LABEL)
+            if has_labels and split.role is not Role.PREDICT and TEXT not in split.table.columns
+            else None
+        )
 
 
 def _is_folder(given: Any) -> bool:

@@ -1,5 +1,6 @@
 """Images listed in a file."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from datamodules.sources.manifest.reader import Manifest
 from datamodules.sources.text import ENCODING
 from datamodules.system.files import PathLike
 from datamodules.table import Table
+from datamodules.table.fields import TEXT
 from datamodules.table.split import Role
 
 
@@ -53,15 +55,26 @@ class ManifestDataModule(Tabular):
         """Index large manifests, so that the ranks need not."""
         if not self.is_set_up:
             for split, given in self.given_splits().items():
-                self.manifest(split, given).index()
+                self.index_split(split, given)
 
     def read(self) -> dict[str, Table]:
         given = self.given_splits()
-        tables = {split: self.manifest(split, each).read(self.skipped) for split, each in given.items()}
+        tables = {split: self.read_split(split, each) for split, each in given.items()}
         if "train" in tables:
-            settled = [*(self.as_tuple or ()), *(self.kinds or ())]
+            settled = [*(self.as_tuple or ()), *(self.kinds or ()), *([] if self.processor is None else [TEXT])]
             check_targets(tables["train"], "The train manifest", self.label_type, self.columns or {}, settled)
         return self.finished(tables, [split for split, each in given.items() if not _is_same(each, self.train)])
+
+    def index_split(self, split: str, given: Any) -> None:
+        """Do the slow part of reading what was given for a split."""
+        self.manifest(split, given).index()
+
+    def read_split(self, split: str, given: Any) -> Table:
+        """The samples of what was given for a split."""
+        manifest = self.manifest(split, given)
+        table = manifest.read(self.skipped)
+        self.check_one_split(split, given, manifest.files, table)
+        return table
 
     def is_named_sets(self, given: Any) -> bool:
         return isinstance(given, Mapping) and not is_in_memory(given, self.columns)
@@ -81,4 +94,7 @@ class ManifestDataModule(Tabular):
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    return first is second or (not is_in_memory(first) and not is_in_memory(second) and first == second)
+    are_locations = all(
+        isinstance(each, str | os.PathLike | list | tuple) and not is_in_memory(each) for each in (first, second)
+    )
+    return first is second or (are_locations and first == second)

@@ -1,7 +1,7 @@
 """Several modules as one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -22,11 +22,22 @@ from datamodules.table.split import Role, Split
 
 _PASSED_ON = tuple(
     "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
-    "loader target_format targets keypoint_names "
+    "loader target_format targets keypoint_names captions text_transform default_text extra_fields processor "
     "val_split test_split split_seed stratify group_by folds fold subset".split()
 )
-_THE_MIXTURES = ("on_error", "target_format", "targets")  # whatever its modules say
-_FOR_THE_MIXTURE = ("sampler", "sample_weights", "weights", "processor", "buckets")
+_THE_MIXTURES = ("on_error", "target_format", "targets", "extra_fields")  # whatever its modules say
+_FOR_THE_MIXTURE = (
+    "sampler",
+    "sample_weights",
+    "weights",
+    "paired",
+    "buckets",
+    "processor_options",
+    "max_length",
+    "group_by_length",
+    "pack",
+)
+_DRAWS = ("sampler", "sample_weights", "group_by_length", "pack")
 _SAMPLE_STEPS = ("target_transform", "sample_transform", "train_sample_transform", "eval_sample_transform")
 _COLLATION = ("collate_fn", "train_collate_fn", "eval_collate_fn")
 
@@ -40,6 +51,8 @@ class MixedDataModule(DataModule):
     Args:
         modules: This package's DataModules.
         weights: The share of a training epoch that each gets. None concatenates them.
+        paired: Whether a training batch has `batch_size` samples of each module, one module after another, as
+            DreamBooth's prior preservation needs. The smaller ones repeat until the largest has been seen.
 
     Example:
         >>> data = MixedDataModule([photos, drawings], weights=[3, 1], image_size=64)
@@ -47,6 +60,8 @@ class MixedDataModule(DataModule):
 
     modules: Sequence[DataModule]
     weights: Sequence[float] | None = None
+    _: KW_ONLY
+    paired: bool = False
 
     read_with: ClassVar[Sequence[str]] = _PASSED_ON
 
@@ -60,6 +75,8 @@ class MixedDataModule(DataModule):
             raise OptionError(
                 f"A mixture draws and batches the samples itself, so {lost} on one of its modules is lost."
             )
+        if self.paired and (self.weights is not None or not all(map(self.is_default, _DRAWS))):
+            raise OptionError(f"paired excludes weights, {', '.join(_DRAWS)}: each decides what a batch has.")
         if self.weights is not None:
             if len(self.weights) != len(self.modules) or min(self.weights) < 0 or not any(self.weights):
                 raise OptionError("weights needs a number for each module, none negative and not all zero.")
@@ -97,6 +114,9 @@ class MixedDataModule(DataModule):
     @property
     def reads_boxes(self) -> bool:
         return any(module.reads_boxes for module in self.modules)
+
+    def text_is_prompt(self) -> bool:
+        return any(getattr(module, "prompts", None) for module in self.modules) or super().text_is_prompt()
 
     def default_weights(self, table: Table) -> Any:
         if self.weights is None:
@@ -161,7 +181,7 @@ class MixedDataModule(DataModule):
     def _lost_in_the_mixture(self, module: DataModule) -> str | None:
         if module.on_error == "skip" != self.on_error:
             return "on_error"
-        for name in ("target_format", "targets"):
+        for name in ("target_format", "targets", "extra_fields", "processor"):
             if not module.is_default(name) and getattr(module, name) != getattr(self, name):
                 return name
         if isinstance(module, MixedDataModule) and (steps := [name for name in _SAMPLE_STEPS if module.is_given(name)]):

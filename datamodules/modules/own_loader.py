@@ -24,13 +24,7 @@ def with_loader(data: Table | Stream, options: Options) -> Table | Stream:
     if loader is None:
         return data
     convert = partial(_loaded, loader=loader, mask_format=mask_format, kinds=kinds)
-    if isinstance(data, Table):
-        return convert(data)
-    return replace(data, table=partial(_chained, data.table, convert), template=convert(data.template))
-
-
-def _chained(make: Callable[..., Table], convert: Callable[[Table], Table], *items: Any) -> Table:
-    return convert(make(*items))
+    return convert(data) if isinstance(data, Table) else data.mapped(convert)
 
 
 def _loaded(table: Table, loader: Callable[[Any], Any], mask_format: MaskFormat, kinds: Mapping[str, Kind]) -> Table:

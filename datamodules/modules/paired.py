@@ -35,4 +35,4 @@ class PairedImageDataModule(DataModule):
     def read(self) -> dict[str, Table]:
         root = listing.unwrapped(listing.existing_folder(self.root), (self.folders or {}).values())
         ignore = listing.folders_to_ignore([root], self.ignore)
-        return read_pairs(root, self.folders, self.encoding, self.skipped, ignore, self.stored_fields)
+        return read_pairs(root, self.encoding, self.skipped, ignore, self.selection_of(self.folders or {}))

@@ -10,10 +10,24 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from datamodules.errors import OptionError
+from datamodules.language.conversations import text_of
 from datamodules.loading.samples import Samples
 from datamodules.modules.preview_objects import colour_of, with_objects
+from datamodules.sources.arrow import is_conversation
 from datamodules.sources.naming import conventional
-from datamodules.table.fields import CONDITIONING, ID, IMAGE, LABEL, MASK, TEXT, Kind
+from datamodules.table.fields import (
+    ANSWER,
+    CONDITIONING,
+    ID,
+    IMAGE,
+    IMAGES,
+    LABEL,
+    MASK,
+    MESSAGES,
+    QUESTION,
+    TEXT,
+    Kind,
+)
 from datamodules.table.samples import as_fields
 
 _SIDE, _GAP, _LINE, _MOST_LINES = 208, 10, 18, 3
@@ -26,6 +40,12 @@ def draw_batch(batch: Any, dataset: Samples) -> Image.Image:
     fields = {conventional(str(key)) or key: values for key, values in reversed(list(as_fields(batch).items()))}
     if dataset.table.has_objects:
         fields = dict(batch)  # whose "labels" are the objects'
+    if IMAGES in fields and IMAGE not in fields:
+        normalize = next(iter(dataset.parts.values())).programs[0].pipelines[0].normalize
+        notes = map(_conversation, fields[MESSAGES]) if MESSAGES in fields else fields.get(TEXT, fields[ID])
+        return _grid(
+            [(_side_by_side(own, normalize), str(note)) for own, note in zip(fields[IMAGES], notes, strict=True)]
+        )
     if IMAGE not in fields:
         raise OptionError(f"There is no image to show among the batch's fields: {list(fields)}.")
     if next(iter(dataset.parts.values())).programs[0].has_views:
@@ -34,6 +54,15 @@ def draw_batch(batch: Any, dataset: Samples) -> Image.Image:
     count = len(fields[IMAGE])
     samples = [{name: values[at] for name, values in fields.items() if _has(values, count)} for at in range(count)]
     return _grid([_tile(sample, dataset) for sample in samples])
+
+
+def _side_by_side(images: Sequence[Any], normalize: Any) -> list[Image.Image]:
+    pictures = [as_pil(each, normalize) for each in images] or [Image.new("RGB", (_SIDE, 1), _PAPER)]
+    return [_scaled(each, _SIDE / max(each.size) / min(2, len(pictures))) for each in pictures[:4]]
+
+
+def _conversation(turns: Any) -> str | None:
+    return "  ".join(f"{turn['role']}: {text_of(turn)}" for turn in turns) if is_conversation(turns) else None
 
 
 def _has(values: Any, count: int) -> bool:
@@ -49,6 +78,7 @@ def _tile(sample: Mapping[str, Any], dataset: Samples) -> tuple[list[Image.Image
     side = _SIDE * 3 // 2 if dataset.table.has_objects else _SIDE
     scale = side / max(max(image.size) for image in images)  # one for all, so that small views look small
     pictures, notes = [], [_label(sample.get(LABEL), dataset.classes), sample.get(TEXT)]
+    notes += [sample.get(QUESTION), sample.get(ANSWER), _conversation(sample.get(MESSAGES))]
     for view, image in enumerate(images):
         if CONDITIONING in views:
             pictures.append(_scaled(as_pil(views[CONDITIONING][view]), scale))

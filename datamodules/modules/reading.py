@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from datamodules.collate import Collate
 from datamodules.errors import OptionError
+from datamodules.language.encoders import Encoder, encoder_for
+from datamodules.loading.captions import with_default_text
 from datamodules.loading.items import gives_pil_images
 from datamodules.loading.targets import Detections, detection_tuple
 from datamodules.modules.configured import Configured
 from datamodules.modules.own_loader import with_loader
 from datamodules.options import OPTIONS
+from datamodules.sources.naming import named_like
+from datamodules.sources.selection import Selection
 from datamodules.splits.catalogue import Catalogue
 from datamodules.table import Stream, Table
-from datamodules.table.fields import IMAGE_FIELDS, Kind
+from datamodules.table.fields import ANSWER, IMAGE_FIELDS, Kind
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import Role, Split
 from datamodules.training.context import TrainerContext
@@ -45,6 +50,7 @@ class Reading(Configured):
     def __post_init__(self) -> None:
         self._catalogue: Catalogue | None = None
         self._trained_classes: list[str] | None = None
+        self._encoder: Encoder | None = None
         self._is_setting_up = self._is_reading = False
         self._context = TrainerContext()
         super().__post_init__()
@@ -56,6 +62,8 @@ class Reading(Configured):
 
     def default_recipe(self, table: Table) -> DefaultRecipe | None:
         """The transforms to use where the user gives none."""
+        if self.processor is not None:  # which has its own
+            return None
         if table.items is not None and not gives_pil_images(table.items):
             return None
         if (objects := table.objects) is not None:
@@ -79,6 +87,11 @@ class Reading(Configured):
     def make_catalogue(self) -> Catalogue:
         """Read the data, encode its labels and split it."""
         found = {split: with_loader(data, self) for split, data in self.read().items()}
+        if self.default_text is not None:
+            fill = partial(with_default_text, default=self.default_text)
+            found = {
+                split: fill(data) if isinstance(data, Table) else data.mapped(fill) for split, data in found.items()
+            }
         return Catalogue.of(found, self, self.given_classes, self.skipped)
 
     def part_modules(self) -> Mapping[str, "Reading"]:
@@ -92,6 +105,25 @@ class Reading(Configured):
     def is_named_sets(self, given: Any) -> bool:
         """Whether what was given for a split is several sets by name."""
         return isinstance(given, Mapping)
+
+    def selection_of(self, columns: Mapping[str, Any]) -> Selection:
+        """What the options tell a reader, with the user's source for each field."""
+        arrays = [name for name, kind in (self.kinds or {}).items() if kind == Kind.ARRAY.value]
+        return Selection(columns, stored=self.stored_fields, arrays=arrays, needs_text=self.default_text is None)
+
+    def text_is_prompt(self) -> bool:
+        """For a processor. It is a caption where there is something to learn or score, and no other answer."""
+        has_answers = any(
+            named_like(ANSWER, leaf.columns) for table in self.tables.values() for leaf in table.leaves.values()
+        )
+        return has_answers or not any(self.catalogue.with_role(role) for role in (Role.TRAIN, Role.VAL))
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """Of the processor, if there is one."""
+        if self._encoder is None and self.processor is not None:
+            self._encoder = encoder_for(self.processor, self.processor_options or {}, self.max_length)
+        return self._encoder
 
     @property
     def given_classes(self) -> Sequence[str] | None:
@@ -172,6 +204,8 @@ class Reading(Configured):
 
     def _option_changed(self, name: str) -> None:
         self.skipped.allowed = self.on_error == "skip"
+        if name in ("processor", "processor_options", "max_length"):
+            self._encoder = None
         for_loader = self.loader is not None and name in ("mask_values", "ignore_index", "exif_orientation")
         if name not in OPTIONS or OPTIONS[name].metadata["rereads"] or name in self.read_with or for_loader:
             self._catalogue = None

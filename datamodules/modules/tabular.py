@@ -1,16 +1,19 @@
 """What the modules whose data has columns share: manifests, shards and Hugging Face's datasets."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from datamodules.errors import OptionError, suggest, summarize
+from datamodules.errors import DataError, OptionError, suggest, summarize
 from datamodules.modules.base import DataModule
 from datamodules.sources.arrow import columns_behind
+from datamodules.sources.naming import split_within
 from datamodules.sources.objects.annotations import BOX_FORMATS
 from datamodules.sources.objects.records import with_objects
 from datamodules.sources.selection import Selection
 from datamodules.sources.split_column import with_own_splits
+from datamodules.system.storage import File, common_folder
 from datamodules.table import Table
 from datamodules.table.fields import ID, IMAGE, LABEL
 from datamodules.table.split import Role
@@ -41,13 +44,27 @@ class Tabular(DataModule):
             columns[LABEL] = columns.pop("labels")
         if self.reads_boxes and isinstance(sides := columns.get("boxes"), list | tuple):
             columns["boxes"] = " ".join(f"{{{side}}}" for side in sides)
-        return Selection(columns, vars(self).get("pattern"), self.filters, self.stored_fields)
+        return replace(self.selection_of(columns), pattern=vars(self).get("pattern"), filters=self.filters)
+
+    def check_one_split(self, split: str, given: Any, files: Sequence[File], table: Table) -> None:
+        """A folder or a glob for train may take in the files of val and test too."""
+        is_found = isinstance(given, str | os.PathLike) and "," not in os.fspath(given)
+        if split != Role.TRAIN or not is_found or "split" in (*table.columns, *self.selection().columns):
+            return
+        shared = len(common_folder(min(each.title for each in files), max(each.title for each in files)))
+        named = {split_within(each.title[shared:]): each.title for each in reversed(files)}
+        if "train" in named and (held_out := named.get("val") or named.get("test")):
+            raise DataError(
+                f"train takes in {held_out} beside {named['train']}, so held-out data would be trained on. Give each "
+                'split its own, as in train="train-*", val="val-*", or merge them with columns={"split": None}.'
+            )
 
     def finished(self, tables: Mapping[str, Table], others: Collection[str] | None = None) -> dict[str, Table]:
         """With their objects, and the rows of train that a column holds out. `others` have other data than train."""
         columns = self.selection().columns
         if self.box_format is not None:
             used = {name for each in columns.values() for name in columns_behind(str(each)) if name not in columns}
+            used |= {LABEL} if columns.get(LABEL, LABEL) is None else set()
             tables = {
                 split: with_objects(table, self.box_format, Role.of(split).value, used - {ID, IMAGE}, self.skipped)
                 for split, table in tables.items()

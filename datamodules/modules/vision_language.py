@@ -1,26 +1,28 @@
 """Images and prompts, through a `transformers` processor."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import torch
-
-from datamodules.collate import Collate
 from datamodules.errors import OptionError
 from datamodules.modules.manifest import ManifestDataModule
-from datamodules.sources.manifest.reader import Manifest
-from datamodules.system.optional import require
+from datamodules.sources.huggingface.datasets import read_dataset
+from datamodules.sources.selection import Selection
+from datamodules.sources.tar.shards import SUFFIXES, index_shards, read_shards
+from datamodules.system.files import absolute
+from datamodules.system.storage import find_files
 from datamodules.table import Table
-from datamodules.table.fields import IMAGE, TEXT
+from datamodules.table.fields import TEXT
+from datamodules.table.split import Role
 
 
 @dataclass(eq=False, repr=False)
 class VisionLanguageDataModule(ManifestDataModule):
-    """A row for each image and prompt of a manifest. The processor runs in the workers, on a whole batch at once.
+    """Conversations, questions or captions with their images, as a `transformers` model takes them.
 
     Args:
-        train: The manifest for training: a file, list, glob or brace pattern, or a DataFrame, dict or list of dicts.
+        train: The data for training: what ManifestDataModule takes, tar shards, or a Hugging Face Dataset.
         val: The same for validation, or a dict of them by name.
         test: The same for testing, or a dict of them by name.
         predict: The same for prediction.
@@ -32,69 +34,54 @@ class VisionLanguageDataModule(ManifestDataModule):
         pattern: Where fields are in each image's path, as in "{label}/*".
         encoding: Of a manifest that is text.
         storage_options: For fsspec, where Parquet is behind a URL.
-        processor: A `transformers` processor, or its name.
         prompts: Those for every image, or the name of the column that has each image's own.
-        processor_options: For each call of the processor.
 
     Example:
         >>> data = VisionLanguageDataModule(predict="photos.csv", processor=processor, prompts=["What is this?"])
     """
 
     _: KW_ONLY
-    processor: Any = None
     prompts: str | Sequence[str] | None = None
-    processor_options: Mapping[str, Any] | None = None
 
     def read(self) -> dict[str, Table]:
         if self.processor is None:
             raise OptionError("VisionLanguageDataModule needs a processor, or the name of one.")
-        tables = super().read()
-        if any(TEXT not in table.columns for table in tables.values()):
-            raise OptionError("The manifest has no prompts. List them in prompts=, or name their column there.")
-        return tables
+        return super().read()
 
-    def default_recipe(self, table: Table) -> None:
-        """The processor has its own."""
-
-    def manifest(self, split: str, given: Any) -> Manifest:
-        manifest = super().manifest(split, given)
+    def selection(self) -> Selection:
+        selection = super().selection()
         if isinstance(self.prompts, str):
-            return replace(
-                manifest, selection=replace(manifest.selection, columns={**(self.columns or {}), TEXT: self.prompts})
-            )
-        return replace(manifest, prompts=self.prompts)
+            return replace(selection, columns={**selection.columns, TEXT: self.prompts})
+        writes_answers = self.encoder is not None and self.encoder.writes_answers
+        return replace(selection, prompts=self.prompts, captions_are_answers=writes_answers)
 
-    def default_collate(self) -> Collate:
-        processor = self.processor
-        if isinstance(processor, str):
-            processor = require("transformers", "A processor").AutoProcessor.from_pretrained(processor)
-        return Process(processor=processor, options=self.processor_options or {})
+    def text_is_prompt(self) -> bool:
+        return self.prompts is not None or super().text_is_prompt()
+
+    def index_split(self, split: str, given: Any) -> None:
+        if _are_shards(given):
+            index_shards(find_files(given, SUFFIXES, self.storage_options).files, self.selection())
+        elif not _is_dataset(given):
+            super().index_split(split, given)
+
+    def read_split(self, split: str, given: Any) -> Table:
+        role, root = Role.of(split).value, None if self.root is None else absolute(self.root)
+        if _are_shards(given):
+            files, folder = find_files(given, SUFFIXES, self.storage_options)
+            table = read_shards(files, folder, role, self.selection(), self.skipped)
+            self.check_one_split(split, given, files, table)
+            return table
+        if not _is_dataset(given):
+            return super().read_split(split, given)
+        if isinstance(given, Mapping) or not hasattr(given, "__len__"):
+            raise OptionError(f"Give a {type(given).__name__} to HuggingFaceDataModule, which takes a processor too.")
+        return read_dataset(given, role, self.selection(), root, self.skipped)
 
 
-@dataclass(kw_only=True)
-class Process(Collate):
-    """Replaces the images with the processor's output; ids, texts and metadata stay."""
+def _is_dataset(given: Any) -> bool:
+    return type(given).__module__.startswith("datasets.")
 
-    processor: Any
-    options: Mapping[str, Any]
 
-    def fields(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
-        images, texts = list(fields[IMAGE]), list(fields[TEXT])
-        is_float = isinstance(images[0], torch.Tensor) and images[0].is_floating_point()
-        if is_float and self.options.get("do_rescale", True):
-            raise OptionError("The processor scales the pixels itself, so end the transform in a PIL image or bytes.")
-        token = getattr(self.processor, "image_token", None)
-        if token is not None:
-            images, texts = [[image] for image in images], [self._with_image(text, str(token)) for text in texts]
-        # Cutting a text short would cut an image's tokens too.
-        options = {"padding": True, "truncation": token is None, "return_tensors": "pt", **self.options}
-        rest = Collate().fields({name: values for name, values in fields.items() if name != IMAGE})
-        return {**rest, **self.processor(images=images, text=texts, **options)}
-
-    def _with_image(self, text: str, token: str) -> str:
-        if token in text:
-            return text
-        if not getattr(self.processor, "chat_template", None):
-            return f"{token}{text}"
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
-        return str(self.processor.apply_chat_template([turn], add_generation_prompt=True))
+def _are_shards(given: Any) -> bool:
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    return isinstance(first, str | os.PathLike) and os.fspath(first).lower().endswith(SUFFIXES)

@@ -52,6 +52,8 @@ class WebDatasetDataModule(Tabular):
             split: read_shards(files, folder, Role.of(split).value, self.selection(), self.skipped)
             for split, (files, folder) in shards.items()
         }
+        for split, given in self.given_splits().items():
+            self.check_one_split(split, given, shards[split].files, tables[split])
         # `pack` has split its shards already, whatever their records say.
         is_split = "train" in shards and "split" not in tables["train"].columns and is_packed(shards["train"].files[0])
         return tables if is_split and not self.reads_boxes else self.finished(tables)

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
-from datamodules.sampling.steps import Batching
 from datamodules.table.columns import Rows
 
 Size = tuple[int, int]
@@ -44,21 +42,3 @@ def without_small_buckets(bucket_of: Rows, buckets: Sequence[Size], least: int) 
         counts[nearest], counts[small] = counts[nearest] + counts[small], 0
         moved_to[moved_to == small] = nearest
     return moved_to[bucket_of]
-
-
-def batch_by_bucket(
-    indices: Rows, bucket_of: Rows, batching: Batching, random: np.random.RandomState | None
-) -> tuple[Rows, Rows]:
-    """The indices regrouped into batches of one bucket each, and the cuts between the batches."""
-    grouped = indices[np.argsort(bucket_of[indices], kind="stable")]
-    bounds = np.append(0, np.bincount(bucket_of[indices]).cumsum())
-    starts = np.concatenate([np.arange(low, high, batching.batch_size) for low, high in pairwise(bounds)])
-    if batching.batch_size == 1 and not batching.training:
-        # What the ranks cannot share out joins a sample of its own bucket, and so keeps its shape.
-        seconds = np.concatenate([np.arange(low + 1, high, 2) for low, high in pairwise(bounds)])
-        starts = np.delete(starts, seconds[: len(starts) % batching.ranks if len(starts) > batching.ranks else 0])
-    sizes = np.diff(starts, append=len(indices))
-    kept = np.flatnonzero(sizes == batching.batch_size) if batching.drop_last else np.arange(len(starts))
-    kept = random.permutation(kept) if random else kept
-    cuts = np.append(0, sizes[kept].cumsum())
-    return grouped[np.repeat(starts[kept] - cuts[:-1], sizes[kept]) + np.arange(cuts[-1])], cuts

@@ -36,8 +36,10 @@ class Steps:
 
     def after(self, position: int) -> "Steps | None":
         """The steps that are left, if one of them ends at `position`."""
+        if not len(self):
+            return self
         done = int(np.searchsorted(self.ends[:, -1], position, side="right"))
-        if position and not (done and self.ends[done - 1, -1] == position):
+        if position and position != self.starts[0, 0] and not (done and self.ends[done - 1, -1] == position):
             return None
         return Steps(self.starts[done:], self.ends[done:])
 

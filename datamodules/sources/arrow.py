@@ -10,15 +10,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
-from datamodules.sources.naming import is_image_name, normalize_name
+from datamodules.sources.naming import is_image_name, named_like, normalize_name
 from datamodules.sources.text import well_formed
 from datamodules.system.hashing import has_repeats
-from datamodules.table import Column, Embedded, Files, JsonValues, Numbers, Table, Values, numbered, unique_ids
-from datamodules.table.columns import Arrow, as_text, is_text, without_dictionary
-from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table import (
+    Column,
+    Embedded,
+    Files,
+    ImageColumn,
+    JsonValues,
+    Numbers,
+    Table,
+    Values,
+    numbered,
+    unique_ids,
+)
+from datamodules.table.columns import Arrow, Conversations, Rows, Tensors, as_text, is_text, without_dictionary
+from datamodules.table.fields import ANSWER, ID, IMAGE, IMAGE_FIELDS, IMAGES, LABEL, MESSAGES, TEXT
+from datamodules.table.image_lists import ImageLists
 from datamodules.table.skipped import Skipped
 
+LISTED = "the listed images"  # a field that becomes "images", or else "image"
 _JSON = pa.json_()
+_TURN_KEYS = ({"role", "content"}, {"from", "value"}, {"user", "assistant"})
+_STARTS_A_TURN = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _DIGITS = re.compile(r":0(\d\d?)d$")
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
@@ -111,14 +126,85 @@ def holds_images(array: Arrow) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or (first is not None and is_image_name(first.strip()))
 
 
+def is_conversation(value: Any) -> bool:
+    """By its keys. A CSV cell has it as JSON, and older `datasets` have a list for each key."""
+    if isinstance(value, str):
+        return _STARTS_A_TURN.match(value) is not None
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(keys <= first.keys() for keys in _TURN_KEYS)
+
+
+def holds_conversations(array: Arrow) -> bool:
+    return any(map(is_conversation, to_values(array.slice(0, 20))))
+
+
+def holds_image_lists(array: Arrow) -> bool:
+    is_nested = array.type == _JSON or pa.types.is_nested(array.type)
+    if not is_nested or holds_images(array):
+        return False
+    return holds_images(flattened(array.slice(0, 100))[1])
+
+
+def flattened(array: Arrow) -> tuple[Rows, Arrow]:
+    """How many values each row has, and all of them. A row is a list, a lone value or blank."""
+    if array.type == _JSON:
+        lists = [each if isinstance(each, list) else [each] for each in to_values(array)]
+        array = pa.array([[each if isinstance(each, str) else None for each in values] for values in lists])
+    is_list = pa.types.is_nested(array.type) and not pa.types.is_struct(array.type)
+    lengths = np.asarray(pc.list_value_length(array).fill_null(0)) if is_list else 1
+    owners, values = np.repeat(np.arange(len(array)), lengths), pc.list_flatten(array) if is_list else array
+    values = values.cast(pa.string()) if pa.types.is_null(values.type) else without_dictionary(values)
+    kept = np.asarray(pc.not_equal(values, "").fill_null(False) if is_text(values) else values.is_valid())
+    return np.bincount(owners[kept], minlength=len(array)), values if kept.all() else values.filter(kept)
+
+
+def images_field(array: Arrow, counts: Rows, images: ImageColumn) -> dict[str, Column]:
+    """Conversations that have one image each, and no list of it, have the usual field."""
+    if (counts == 1).all() and not holds_image_lists(array):
+        return {IMAGE: images}
+    return {IMAGES: ImageLists.of(counts, images)}
+
+
+def columns_of(
+    arrays: Mapping[str, Arrow], where: str, root: str, stored: Collection[str], always_lists: bool = False
+) -> dict[str, Column]:
+    """A stream has `always_lists`, as its rows to come cannot be seen."""
+    columns: dict[str, Column] = {}
+    for field, array in arrays.items():
+        if field == LISTED:
+            counts, values = flattened(array)
+            images = _stored(IMAGE, values, where, root)
+            columns |= {IMAGES: ImageLists.of(counts, images)} if always_lists else images_field(array, counts, images)
+        else:
+            columns[field] = column_of(field, array, where, root, stored)
+    return columns
+
+
+def holds_tensors(array: Arrow) -> bool:
+    kind = outer = getattr(array.type, "storage_type", array.type)
+    while hasattr(kind, "value_field"):
+        kind = kind.value_type
+    return kind != outer and bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+
+
+def _stored(field: str, array: Arrow, where: str, root: str) -> ImageColumn:
+    array = without_dictionary(array)
+    if is_text(array):
+        return Files(root, array)
+    if not holds_images(array):
+        raise DataError(f"{where}: the {field} column holds {array.type}, which is neither paths nor image bytes.")
+    return Embedded.of(array, where, root)
+
+
 def column_of(field: str, array: Arrow, where: str, root: str, stored: Collection[str] = IMAGE_FIELDS) -> Column:
     if field in stored:
-        array = without_dictionary(array)
-        if is_text(array):
-            return Files(root, array)
-        if not holds_images(array):
-            raise DataError(f"{where}: the {field} column holds {array.type}, which is neither paths nor image bytes.")
-        return Embedded.of(array, where, root)
+        is_tensors = field not in IMAGE_FIELDS and holds_tensors(array)
+        return Tensors(array) if is_tensors else _stored(field, array, where, root)
+    values = _values(array)
+    return Conversations(values) if field == MESSAGES and holds_conversations(array) else values
+
+
+def _values(array: Arrow) -> Values:
     if array.type == _JSON:
         return JsonValues(pa.chunked_array([chunk.storage for chunk in pa.chunked_array(array).chunks], pa.string()))
     return Values(array)
@@ -146,7 +232,8 @@ def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[
         lists = [_texts(value) for value in texts.take(np.arange(len(texts)))]
         if any(len(each) != 1 for each in lists):
             rows = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
-            columns, names = {name: column.gather(rows) for name, column in columns.items()}, names.take(rows)
+            answers = _answers_to_each(columns, lists)
+            columns, names = {name: column.gather(rows) for name, column in columns.items()} | answers, names.take(rows)
         columns[TEXT] = Values(pa.array([text for each in lists for text in each], pa.large_string()))
     ids, image = unique_ids(as_text(names)), columns.get(IMAGE)
     if isinstance(image, Files) and image.paths is ids.array:
@@ -154,10 +241,19 @@ def sample_table(columns: Mapping[str, Column], names: Arrow, classes: Sequence[
     return Table({ID: ids, **columns}, classes)
 
 
-def complete_rows(table: Table, split: str, skipped: Skipped) -> Table:
+def _answers_to_each(columns: Mapping[str, Column], questions: list[list[str | None]]) -> dict[str, Column]:
+    """If every row lists as many answers as questions, they belong together."""
+    for name in named_like(ANSWER, columns)[:1]:
+        lists = list(columns[name].take(np.arange(len(questions))))
+        if all(isinstance(own, list) and len(own) == len(asked) for own, asked in zip(lists, questions, strict=True)):
+            return {name: _values(to_arrow([answer for own in lists for answer in own]))}
+    return {}
+
+
+def complete_rows(table: Table, split: str, skipped: Skipped, needs_text: bool = True) -> Table:
     """Without the rows that lack a text or the path of an image. Data to predict on may lack a whole field."""
     for field, column in table.columns.items():
-        if field != TEXT and not isinstance(column, Files):
+        if not (field == TEXT and needs_text) and not isinstance(column, Files):
             continue
         array = column.paths if isinstance(column, Files) else getattr(column, "array", None)
         if array is None or not array.null_count:

@@ -14,7 +14,8 @@ from datamodules.errors import OptionError, suggest
 from datamodules.labels.raw_labels import NUMBER
 from datamodules.sources.naming import coordinates_named, other_axis, snake_case
 from datamodules.table import ImageColumn, Table
-from datamodules.table.fields import ID, ITEM, LABEL, Kind
+from datamodules.table.columns import Tensors
+from datamodules.table.fields import ID, IMAGE, ITEM, LABEL, Kind
 
 T = TypeVar("T")
 
@@ -36,10 +37,14 @@ def _with_kinds(table: Table, given: Mapping[str, Kind]) -> Table:
     if table.parts:
         return replace(table, parts={prefix: _with_kinds(part, given) for prefix, part in table.parts.items()})
     for name, field in table.fields.items():
-        if name in given and given[name].is_stored and not isinstance(field.column, ImageColumn):
+        if name in given and given[name].is_stored and not isinstance(field.column, ImageColumn | Tensors):
             raise OptionError(f"kinds cannot make a {given[name].value} of {name!r}, which is not a column of files.")
         if name in given and name in table.images and not given[name].is_stored:
             raise OptionError(f"kinds cannot make a {given[name].value} of {name!r}, which is a column of images.")
+    framed = [name for name in table.stored if given.get(name) is not Kind.ARRAY]
+    framed += [name for name, kind in given.items() if kind.follows and name in table.columns]
+    if framed and IMAGE not in table.columns:
+        raise OptionError(f"The {framed[0]} must lie on one image, but the samples have none, or several.")
     values = {
         name: field.column
         for name, field in table.fields.items()

@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
+import numpy.typing as npt
 import platformdirs
 import pyarrow as pa
+import xxhash
 from filelock import FileLock
 
 from datamodules.errors import StorageError
@@ -18,7 +20,7 @@ from datamodules.system.files import replacing
 from datamodules.system.hashing import digest
 from datamodules.system.storage import File, LocalFile
 
-VERSION = 3
+VERSION = 4
 
 _UNTIL_MAPPED = timedelta(minutes=10)
 _IN_USE = "jobs.lock"
@@ -78,7 +80,22 @@ def clear() -> bool:
     return True
 
 
-def derived(source: File, purpose: object, write: Callable[[BinaryIO], None], in_use_for: timedelta) -> LocalFile:
+class Contents:
+    """Values in memory, which an index is made from as it would be from a file."""
+
+    def __init__(self, title: str, arrays: Iterable[npt.NDArray[Any]]) -> None:
+        self.title, self.identity = title, digest(*(xxhash.xxh3_64_intdigest(each.tobytes()) for each in arrays))
+
+    def stamp(self) -> bytes:
+        return b""
+
+    def check_unchanged(self) -> None:
+        """Other values have another identity."""
+
+
+def derived(
+    source: File | Contents, purpose: object, write: Callable[[BinaryIO], None], in_use_for: timedelta
+) -> LocalFile:
     """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it.
 
     Earlier ones stay while they may be in use, as by a machine with its own copy of the source.
@@ -109,7 +126,7 @@ def _delete_outdated(name: str, in_use_for: timedelta) -> None:
             path.unlink()
 
 
-def indexed(source: File, purpose: object, build: Callable[[], Iterable[pa.Table]]) -> list[pa.Table]:
+def indexed(source: File | Contents, purpose: object, build: Callable[[], Iterable[pa.Table]]) -> list[pa.Table]:
     """The tables that `build` gives, which need not share a schema, and are never all in memory."""
 
     def write(out: BinaryIO) -> None:

@@ -6,7 +6,20 @@ from functools import lru_cache
 from typing import Any
 
 from datamodules.errors import DataError, OptionError, suggest, summarize
-from datamodules.table.fields import CONDITIONING, ID, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT, Kind
+from datamodules.table.fields import (
+    ANSWER,
+    CONDITIONING,
+    ID,
+    IMAGE,
+    IMAGE_FIELDS,
+    IMAGES,
+    LABEL,
+    MASK,
+    MESSAGES,
+    QUESTION,
+    TEXT,
+    Kind,
+)
 
 ColumnMap = Mapping[str, str | None]  # the user's `columns`: the source's name for a field, or None to do without
 
@@ -22,6 +35,14 @@ _NAMES = {
     ID: "id",
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names.split()}
+# These count only where their values, or a processor, bear them out.
+_LANGUAGE_NAMES = {
+    MESSAGES: "messages conversations conversation prompt texts text",
+    IMAGES: "images image image_paths file_names",
+    QUESTION: "question questions query instruction",
+    ANSWER: "answer multiple_choice_answer answers response completion",
+}
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # of a conversation's turns
 _SPLITS = {
     "train": "train training restval",
     "val": "val valid validation validate dev eval",
@@ -87,7 +108,13 @@ def normalize_name(name: str) -> str:
 
 
 def names_of(field: str) -> list[str]:
-    return _NAMES[field].split()
+    return (_NAMES.get(field) or _LANGUAGE_NAMES[field]).split()
+
+
+def named_like(field: str, names: Iterable[Any]) -> list[str]:
+    """Those of the names that may stand for a field, the likeliest first."""
+    spelt = {normalize_name(name): name for name in names if isinstance(name, str)}
+    return [spelt[name] for name in names_of(field) if name in spelt]
 
 
 def conventional(name: str) -> str | None:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from datamodules.sources.naming import (
     split_named,
     splits_meant,
 )
+from datamodules.sources.selection import Selection
 from datamodules.sources.text import ENCODING, prompt_text, read_text
 from datamodules.system.files import nfc
 from datamodules.system.progress import track
@@ -39,22 +41,33 @@ _Files = dict[str, dict[str, str]]  # for each field, a path from the root by th
 
 def read_pairs(
     root: Path,
-    folders: Mapping[str, str | None] | None,
     encoding: str,
     skipped: Skipped,
     ignore: Collection[str],
-    stored: Collection[str],
+    selection: Selection,
 ) -> dict[str, Table]:
-    given = folders or {}
-    has_patterns = any(patterns.is_pattern(str(each)) for each in given.values() if each)
+    given, stored = selection.columns, selection.stored
+    if not given.get(IMAGE) and (
+        lead := next((name for name in selection.arrays if _is_pattern(given.get(name))), None)
+    ):
+        # Without images, the files of an array are what the others are joined to.
+        folders = {IMAGE if field == lead else field: each for field, each in given.items() if field != IMAGE}
+        tables = read_pairs(root, encoding, skipped, ignore, replace(selection, columns=folders))
+        return {
+            split: each.with_column(lead, each.columns[IMAGE]).with_column(IMAGE, None)
+            for split, each in tables.items()
+        }
+    has_patterns = any(map(_is_pattern, given.values()))
     by_split = _by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore, stored)
     if list(by_split) == ["train"]:
         by_split = _listed_splits(root, by_split["train"], ignore)
-    tables = {split: _joined(root, files, encoding, skipped, stored) for split, files in by_split.items()}
+    tables = {split: _joined(root, files, encoding, skipped, selection) for split, files in by_split.items()}
     examples = {field: min(names.values()) for field, names in next(iter(by_split.values())).items() if names}
     log.info("Read pairs in %s, such as %s.", root, describe(examples))
     if TEXT not in given:
         _check_no_boxes(root, tables)
+    if not selection.needs_text or selection.arrays:
+        return tables
     if all(len(table.columns) == 2 for table in tables.values()):
         raise DataError(
             f"The images in {root} have no partners. Add masks/, conditioning_images/ or prompts/ beside images/, or "
@@ -63,6 +76,20 @@ def read_pairs(
     if "test" in tables and len(tables["test"].columns) == 2 and "predict" not in tables:
         tables["predict"] = tables.pop("test")
     return tables
+
+
+def with_captions_beside(table: Table, root: Path, encoding: str) -> Table:
+    """A caption file beside an image takes the place of any text that it has. Its ids are paths from `root`."""
+    files = _by_stem(root, root, TEXT, _TEXT_SUFFIXES[:2])
+    texts = list(table.take(TEXT)) if TEXT in table.columns else [None] * len(table)
+    for row, id in enumerate(track(table.take(ID), "Reading text files") if files else ()):
+        if name := files.get(os.path.splitext(id)[0]):
+            texts[row] = prompt_text(read_text(root / name, encoding), str(root / name))
+    return table.with_column(TEXT, Values(pa.array(texts, pa.large_string())))
+
+
+def _is_pattern(folder: str | None) -> bool:
+    return bool(folder) and patterns.is_pattern(str(folder))
 
 
 def _by_folders(
@@ -189,7 +216,7 @@ def lists_of_splits(sets: Path, task: str) -> dict[str, Path]:
 
 def _check_no_boxes(root: Path, tables: Mapping[str, Table]) -> None:
     for table in (each for each in tables.values() if TEXT in each.columns):
-        texts = [text for text in table.take(TEXT, np.arange(min(len(table), 100))) if text.strip()]
+        texts = [text for text in table.take(TEXT, np.arange(min(len(table), 100))) if text and text.strip()]
         if texts and all(map(_YOLO_LINES.fullmatch, texts)):
             raise DataError(
                 f"The text files in {root} hold numbers, as YOLO's boxes do, and would be taken for captions. "
@@ -287,8 +314,8 @@ def _by_image(partners: dict[str, str], images: dict[str, str]) -> dict[str, str
     return renamed if has_endings and renamed.keys() == images.keys() else found
 
 
-def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, stored: Collection[str]) -> Table:
-    images = by_stem[IMAGE]
+def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, selection: Selection) -> Table:
+    images, stored = by_stem[IMAGE], selection.stored
     if not images and any(by_stem.values()):
         raise DataError(
             f"Found no images for {min(name for names in by_stem.values() for name in names.values())}. Name other "
@@ -296,13 +323,19 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, stored
         )
     complete = dict.fromkeys(images)
     for field, names in by_stem.items():
+        if images and not names and field not in (*stored, TEXT):
+            raise DataError(
+                f"Found no text files for the {field}. "
+                f'If it is pictures or arrays, set kinds={{"{field}": "map"}} or the like.'
+            )
         if images and names and images.keys().isdisjoint(names):
             raise DataError(
                 f"No {field} has the name of an image, as {min(names.values())} and {min(images.values())} show. "
                 "Say what joins them, as in "
                 f'folders={{"image": "left/**/{{id}}_left.png", "{field}": "fine/**/{{id}}_ids.png"}}.'
             )
-        for stem in sorted(images.keys() - names.keys()):
+        may_lack = field == TEXT and not selection.needs_text
+        for stem in [] if may_lack else sorted(images.keys() - names.keys()):
             skipped.reject(images[stem], f"{root / images[stem]} has no {field}")
             complete.pop(stem, None)
         for stem in sorted(names.keys() - images.keys()):
@@ -310,7 +343,7 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, stored
 
     texts: dict[str, dict[str, str]] = {field: {} for field in by_stem if field not in stored}
     for field, found in texts.items():
-        for stem in track(list(complete), f"Reading {field} files"):
+        for stem in track([stem for stem in complete if stem in by_stem[field]], f"Reading {field} files"):
             path = root / by_stem[field][stem]
             try:
                 found[stem] = prompt_text(read_text(path, encoding), str(path))
@@ -324,7 +357,7 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, stored
         if field in stored:
             columns[field] = listing.files(root, [names[stem] for stem in complete])
         else:
-            columns[field] = Values(pa.array([texts[field][stem] for stem in complete], pa.large_string()))
+            columns[field] = Values(pa.array([texts[field].get(stem) for stem in complete], pa.large_string()))
     return Table(columns)
 
 

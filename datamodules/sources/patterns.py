@@ -12,7 +12,7 @@ from datamodules.sources import listing
 from datamodules.sources.naming import look_like_splits, names_of
 from datamodules.system.files import nfc
 from datamodules.table import Column, Values
-from datamodules.table.fields import ID, IMAGE_FIELDS, LABEL
+from datamodules.table.fields import ID, IMAGE_FIELDS, LABEL, REPEATS
 from datamodules.table.skipped import Skipped
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def compiled(pattern: str) -> re.Pattern[str]:
             expression += _WILDCARDS[piece]
         else:
             name, _, digits = piece[1:-1].partition(":")
-            value = "[0-9]+" if digits else "[^/]+"
+            value = "[0-9]+" if digits or name == REPEATS else "[^/]+"
             expression += f"(?P={name})" if f"(?P<{name}>" in expression else f"(?P<{name}>{value})"
     return re.compile(expression, re.IGNORECASE)
 

@@ -1,9 +1,10 @@
 """The arguments that say which columns and rows of a source to use, and `filters` at work."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,13 @@ import pyarrow.parquet as pq
 from datamodules.errors import DataError, OptionError, suggest
 from datamodules.labels.raw_labels import NUMBER
 from datamodules.sources import arrow
-from datamodules.sources.naming import conventional, normalize_name
-from datamodules.table import Column, Files, Values
+from datamodules.sources.naming import ColumnMap, assign, conventional, named_like, normalize_name
+from datamodules.system.hashing import has_repeats
+from datamodules.table import Column, Files, Table, Values
 from datamodules.table.columns import Arrow, Rows, is_text, without_dictionary
-from datamodules.table.fields import IMAGE_FIELDS
+from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, IMAGES, MESSAGES, TEXT
+
+log = logging.getLogger(__name__)
 
 Condition = tuple[str, str, Any]
 _ROW = "number of the row"
@@ -25,14 +29,83 @@ _EXAMPLE = 'such as [("score", ">", 0.3)]'
 
 @dataclass(frozen=True)
 class Selection:
-    """`columns`, `pattern` and `filters` are the user's. The `stored` fields are files or members, read when needed."""
+    """`columns`, `pattern` and `filters` are the user's. The `stored` fields are files or members, read when needed.
+
+    Those that are `arrays` need no image. With `prompts`, each caption may be an answer with a row of its own.
+    """
 
     columns: Mapping[str, Any] = field(default_factory=dict)
     pattern: str | None = None
     filters: Sequence[Any] | None = None
     stored: Collection[str] = IMAGE_FIELDS
+    arrays: Collection[str] = ()
+    needs_text: bool = True
+    prompts: Sequence[str] | None = None  # for every image
+    captions_are_answers: bool = False
+
+    def assign(self, arrays: Mapping[str, Arrow], columns: ColumnMap, where: str) -> dict[str, str]:
+        """The source of each field. Conversations, lists of images and arrays are told by their values."""
+        free = [name for name in arrays if name not in columns.values()]
+        told = {name: name for name in self.stored if name not in (*IMAGE_FIELDS, *columns) and name in free}
+        turns = (name for name in named_like(MESSAGES, free) if arrow.holds_conversations(arrays[name]))
+        if MESSAGES not in columns and (name := next(turns, None)):
+            told[MESSAGES] = name
+        given: dict[str, str | None] = {**told, **columns}
+        listed, may_lack_images = (
+            given.pop(IMAGES, None),
+            given.get(MESSAGES) or not given.keys().isdisjoint(self.arrays),
+        )
+        if listed is None:
+            mapped = [name for name in arrays if normalize_name(name) == normalize_name(str(given.get(IMAGE)))]
+            single = mapped if IMAGE in given else [name for name in named_like(IMAGE, free) if name not in told]
+            several = [] if IMAGE in given or IMAGES in columns else named_like(IMAGES, free)
+            if given.get(MESSAGES):
+                listed = next(iter(single + several), None)
+            else:
+                listed = next((name for name in single[:1] or several if arrow.holds_image_lists(arrays[name])), None)
+        if listed is not None:
+            given |= {IMAGE: None, arrow.LISTED: listed}
+        elif may_lack_images and not any(arrow.holds_images(arrays[name]) for name in free if name not in told):
+            given.setdefault(IMAGE, None)
+        return assign(arrays, given, lambda name: arrow.holds_images(arrays[name]), where)
+
+    def has_samples(self, fields: Collection[str]) -> bool:
+        """Whether there are images, or else something that may do without."""
+        return not {IMAGE, IMAGES, arrow.LISTED, MESSAGES, *self.arrays}.isdisjoint(fields)
+
+    def table(self, columns: dict[str, Column], names: Arrow, classes: Sequence[str] | None, split: str) -> Table:
+        """With a row for each of the prompts. The data's own captions pass through as "source_text"."""
+        if self.prompts is None:
+            return arrow.sample_table(columns, names, classes)
+        if MESSAGES in columns:
+            raise OptionError("prompts has no effect on conversations. Leave it out.")
+        if TEXT in columns and self.captions_are_answers and split != "predict":
+            by_caption = arrow.sample_table(columns, names)
+            columns = dict(by_caption.columns)
+            columns["source_text"], names = columns.pop(TEXT), cast(Values, columns.pop(ID)).array
+        elif TEXT in columns:
+            columns, names = _with_captions_aside(columns, names)
+        texts = Values(pa.repeat(pa.scalar(list(self.prompts)), len(names)))
+        return arrow.sample_table({**columns, TEXT: texts}, names, classes)
+
+    def may_drop_rows(self, names: Collection[str]) -> bool:
+        return bool(self.filters) or "status" in names
 
     def kept_rows(self, columns: Mapping[str, Column], split: str, where: str) -> Rows | None:
+        """None is all. Rows that img2dataset marks as failed have no image, and are left out."""
+        passing, status = self._passing(columns, split, where), self._status(columns)
+        if status is None or not len(failed := np.flatnonzero(pc.starts_with(status, "failed_to_").fill_null(False))):
+            return passing
+        log.info("Leaving out %d rows of %s that img2dataset marks as failed.", len(failed), where)
+        return np.setdiff1d(np.arange(len(status)) if passing is None else passing, failed)
+
+    def _status(self, columns: Mapping[str, Column]) -> Arrow | None:
+        records = columns.get("json")
+        first = records.take(np.arange(1))[0] if isinstance(records, Values) and len(records) else None
+        status = self._array("json.status" if isinstance(first, dict) and "status" in first else "status", columns)
+        return status if status is not None and is_text(status := without_dictionary(status)) else None
+
+    def _passing(self, columns: Mapping[str, Column], split: str, where: str) -> Rows | None:
         """None without filters. Data to test or predict on may lack all the columns that they name."""
         if not self.filters:
             return None
@@ -58,7 +131,8 @@ class Selection:
         if (rows := self.kept_rows(columns, split, where)) is None:
             return columns, names
         if not len(rows):
-            raise DataError(f"No row of {where} passes filters={self.filters}.")
+            cause = f"passes filters={self.filters}" if self.filters else "was downloaded"
+            raise DataError(f"No row of {where} {cause}.")
         return {name: column.gather(rows) for name, column in columns.items()}, names.take(rows)
 
     def _array(self, name: str, columns: Mapping[str, Column]) -> Arrow | None:
@@ -76,6 +150,20 @@ class Selection:
             return None
         dug = arrow.to_arrow(arrow.dug(records.take(np.arange(len(records))), name, head))
         return dug if dug.null_count < len(dug) else None
+
+
+def _with_captions_aside(columns: dict[str, Column], names: Arrow) -> tuple[dict[str, Column], Arrow]:
+    """Rows that differ only in their caption, as COCO's do, become one with a list of them."""
+    others = {name: column for name, column in columns.items() if name != TEXT}
+    if not {IMAGE} <= others.keys() <= {IMAGE, "image_id"} or not has_repeats(columns[IMAGE].hashes):
+        return {**others, "source_text": columns[TEXT]}, names
+    rows: dict[int, list[int]] = {}
+    for row, image in enumerate(columns[IMAGE].hashes.tolist()):
+        rows.setdefault(image, []).append(row)
+    captions = columns[TEXT].take(np.arange(len(columns[TEXT])))
+    first = np.array([each[0] for each in rows.values()])
+    lists = Values(pa.array([[captions[row] for row in each] for each in rows.values()]))
+    return {name: column.gather(first) for name, column in others.items()} | {"source_text": lists}, names.take(first)
 
 
 def _alternatives(filters: Any) -> list[list[Condition]]:

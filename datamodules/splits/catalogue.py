@@ -15,7 +15,7 @@ from datamodules.splits.shared import report_shared_files
 from datamodules.splits.trained import sketch
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Stream, Table
-from datamodules.table.fields import IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import Role, Split
 
@@ -107,6 +107,7 @@ def _check_same_fields(own: Mapping[str, Table]) -> None:
     for val in (name for name in own if Role.of(name) is Role.VAL and Role.TRAIN in own):
         for field in (*IMAGE_FIELDS, LABEL, TEXT):
             lacking = [name for name in ("train", val) if field not in own[name].columns]
+            lacking = [name for name in lacking if field != IMAGE or own[name].image_lists is None]
             # Training without labels, to validate with them, is a method; the same with masks is a mistake.
             if own[val].images and (lacking == [val] or (lacking == ["train"] and field in IMAGE_FIELDS)):
                 raise DataError(f"Of train and {val}, {lacking[0]} alone has no {field}. Add it, or set val_split=0.")

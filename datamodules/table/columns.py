@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -140,6 +141,42 @@ class JsonValues(Values):
 
     def take(self, rows: Rows) -> list[Any]:
         return [text and json.loads(text) for text in super().take(rows)]
+
+
+class Tensors(Values):
+    """Nested lists of numbers, which are given as arrays."""
+
+    def take(self, rows: Rows) -> list[Any]:
+        return [self._array(self.array[row : row + 1]) for row in rows.tolist()]
+
+    @staticmethod
+    def _array(row: Arrow) -> npt.NDArray[Any]:
+        values, sizes = pa.chunked_array(row).combine_chunks(), [1]
+        values = getattr(values, "storage", values)
+        while pa.types.is_nested(values.type):
+            values = values.flatten()
+            sizes.append(len(values))
+        return np.array(values).reshape([inner // max(outer, 1) for outer, inner in pairwise(sizes)])
+
+
+@dataclass(eq=False)
+class Conversations(Column):
+    """Each row's turns, as they are written."""
+
+    written: Values
+
+    def __len__(self) -> int:
+        return len(self.written)
+
+    def take(self, rows: Rows) -> list[Any]:
+        return self.written.take(rows)
+
+    def gather(self, rows: Rows) -> "Conversations":
+        return Conversations(self.written.gather(rows))
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        return self.written.hashes
 
 
 @dataclass(eq=False)

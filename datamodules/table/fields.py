@@ -7,7 +7,8 @@ from datamodules.table.columns import Column
 
 ID, IMAGE, CONDITIONING, MASK, LABEL, TEXT = "id", "image", "conditioning_image", "mask", "label", "text"
 IMAGE_FIELDS = (IMAGE, CONDITIONING, MASK)
-OBJECTS = "objects"
+OBJECTS, IMAGES, MESSAGES = "objects", "images", "messages"
+QUESTION, ANSWER, REPEATS = "question", "answer", "repeats"
 ITEM = "the item"  # the column of what the user's code makes
 PART = "module"  # in a concatenated table, the number of each row's part
 
@@ -24,6 +25,8 @@ class Kind(Enum):
     POINTS = "points"
     LABEL = "label"
     TEXT = "text"
+    MESSAGES = "messages"
+    IMAGES = "images"  # any number, each of which is treated as the image of a sample
     VALUE = "value"  # passes through
 
     @property

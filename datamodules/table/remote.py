@@ -36,6 +36,10 @@ class RemoteColumn(ImageColumn):
         """The usual size of a block."""
 
     @abstractmethod
+    def shapes(self) -> Rows:
+        """Each image's stored height and width, and its EXIF orientation. Zeros stand for a bad one."""
+
+    @abstractmethod
     def fetch(self, block: int) -> Any: ...
 
     @abstractmethod
@@ -55,6 +59,7 @@ class RemoteSpans(RemoteColumn):
     spans: Spans
     files: Sequence[RemoteFile]
     checksums: Hashes
+    indexed_shapes: Rows
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -73,7 +78,10 @@ class RemoteSpans(RemoteColumn):
         arrays = {name: getattr(spans, name)[rows] for name in ("archive_of", "offsets", "sizes")}
         copies = None if spans.checksums is None else spans.checksums[rows]
         spans = replace(spans, members=spans.members.take(rows), checksums=copies, **arrays)
-        return replace(self, spans=spans, checksums=self.checksums[rows])
+        return replace(self, spans=spans, checksums=self.checksums[rows], indexed_shapes=self.indexed_shapes[rows])
+
+    def shapes(self) -> Rows:
+        return self.indexed_shapes
 
     @cached_property
     def hashes(self) -> Hashes:
@@ -126,7 +134,7 @@ class RemoteParquet(RemoteColumn):
     groups: Sequence[tuple[RemoteFile, pq.FileMetaData, int]]
     group_of: Rows
     row_in_group: Rows
-    hash_file: Callable[[RemoteFile, pq.FileMetaData, str], Hashes]  # of each image's content
+    survey: Callable[[RemoteFile, pq.FileMetaData, str], Hashes]  # a row for each image: its hash, then its shape
     _latest: tuple[int, Embedded] | None = None  # for the tools, which read row after row
 
     def __len__(self) -> int:
@@ -151,10 +159,16 @@ class RemoteParquet(RemoteColumn):
 
     @cached_property
     def hashes(self) -> Hashes:
+        return np.ascontiguousarray(self._surveyed()[:, 0])
+
+    def shapes(self) -> Rows:
+        return self._surveyed()[:, 1:].astype(np.int64)
+
+    def _surveyed(self) -> Hashes:
         files = {file: metadata for file, metadata, _ in self.groups}
         with ThreadPoolExecutor(8) as pool:
-            found = pool.map(self.hash_file, files, files.values(), repeat(self.column))
-            hashes = np.concatenate(list(track(found, "Reading the images once, to split them", len(files))))
+            found = pool.map(self.survey, files, files.values(), repeat(self.column))
+            hashes = np.concatenate(list(track(found, "Reading the images once", len(files))))
         starts = np.cumsum([0, *(metadata.row_group(number).num_rows for _, metadata, number in self.groups)])
         of_rows: Hashes = hashes[starts[self.group_of] + self.row_in_group]
         return of_rows

@@ -58,6 +58,10 @@ class SampleViews(list[Any]):
     """One sample's views of a field, which are collated view by view."""
 
 
+class SampleImages(list[Any]):
+    """The images of a sample that may have any number. They stay a list, however many the others have."""
+
+
 class ViewColumn:
     """A field that is held as a batch's tensor for each view. A sample's value is the list of its own views."""
 

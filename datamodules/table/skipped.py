@@ -40,6 +40,14 @@ def _is_machine_fault(error: BaseException) -> bool:
     )
 
 
+class BadSampleError(DataError):
+    """Raised while a batch is put together, by code that knows which of its samples is to blame."""
+
+    def __init__(self, slot: int, message: str) -> None:
+        super().__init__(message)
+        self.slot = slot
+
+
 @dataclass(frozen=True)
 class Failure:
     id: str

@@ -1,7 +1,8 @@
 """Data of unknown length, which can only be read from start to end."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from datamodules.table.table import Table
@@ -27,3 +28,11 @@ class Stream:
     shuffle_buffer: int
     template: Table
     length: int | None = None
+
+    def mapped(self, convert: Callable[[Table], Table]) -> "Stream":
+        """With `convert` applied to each of its tables."""
+        return replace(self, table=partial(_chained, self.table, convert), template=convert(self.template))
+
+
+def _chained(make: Callable[..., Table], convert: Callable[[Table], Table], *items: Any) -> Table:
+    return convert(make(*items))

@@ -11,10 +11,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.system.hashing import Hashes, has_repeats
-from datamodules.table.columns import Arrow, ClassIndices, Column, Items, Numbers, Rows, Values, as_text, compact
-from datamodules.table.fields import ID, IMAGE, ITEM, KIND_BY_NAME, LABEL, OBJECTS, PART, Field, Kind
+from datamodules.table.columns import (
+    Arrow,
+    ClassIndices,
+    Column,
+    Conversations,
+    Items,
+    Numbers,
+    Rows,
+    Values,
+    as_text,
+    compact,
+)
+from datamodules.table.fields import ID, IMAGE, IMAGES, ITEM, KIND_BY_NAME, LABEL, OBJECTS, PART, Field, Kind
+from datamodules.table.image_lists import ImageLists
 from datamodules.table.images import ImageColumn
 from datamodules.table.objects import Objects
+
+_KIND_BY_TYPE = {Objects: Kind.OBJECTS, ImageLists: Kind.IMAGES, Conversations: Kind.MESSAGES}
 
 
 class Piece(NamedTuple):
@@ -84,11 +98,7 @@ class Table:
     def fields(self) -> dict[str, Field]:
         fields = {}
         for name, column in self.columns.items():
-            kind = (
-                Kind.OBJECTS
-                if isinstance(column, Objects)
-                else self.kinds.get(name) or KIND_BY_NAME.get(name, Kind.VALUE)
-            )
+            kind = _KIND_BY_TYPE.get(type(column)) or self.kinds.get(name) or KIND_BY_NAME.get(name, Kind.VALUE)
             # Tensors that are given as they are may have any name.
             fields[name] = Field(column, Kind.VALUE if kind.is_stored and not isinstance(column, ImageColumn) else kind)
         return fields
@@ -104,6 +114,25 @@ class Table:
         """The images, and the other columns of files that we read, such as maps and arrays."""
         names = (name for name, each in self.fields.items() if each.kind.is_stored)
         return self.images | {name: column for name in names if isinstance(column := self.columns[name], ImageColumn)}
+
+    @property
+    def arrays(self) -> dict[str, ImageColumn]:
+        """Those of the `stored` columns that pass through."""
+        return {name: column for name, column in self.stored.items() if self.fields[name].kind is Kind.ARRAY}
+
+    @property
+    def image_lists(self) -> ImageLists | None:
+        column = self.columns.get(IMAGES)
+        return column if isinstance(column, ImageLists) else None
+
+    @property
+    def decoded(self) -> dict[str, ImageColumn]:
+        """The images, or else all those of the lists, as the one image field of a longer table."""
+        return self.images if self.image_lists is None else {IMAGE: self.image_lists.images}
+
+    def stored_rows(self, name: str, rows: Rows) -> Rows:
+        """What these rows have of a column that is `decoded` or `stored`."""
+        return self.image_lists.image_rows(rows) if self.image_lists is not None and name == IMAGE else rows
 
     @property
     def objects(self) -> Objects | None:
@@ -143,11 +172,14 @@ class Table:
 
     @property
     def stored_images(self) -> ImageColumn | None:
-        return self.images.get(IMAGE, self.originals)
+        """Without images, it is the first array that tells samples apart."""
+        return next(iter(self.stored.values()), None) if self.originals is None else self.originals
 
     @property
     def image_hashes(self) -> Hashes:
         """Equal for rows that have one stored image."""
+        if self.image_lists is not None:
+            return self.selected(self.image_lists.linked(self.columns[ID].hashes))
         return self.selected((self.stored_images or self.columns[ID]).hashes)
 
     @property

@@ -11,13 +11,16 @@ import numpy.typing as npt
 import xxhash
 from PIL import Image
 
+from datamodules.decode.arrays import decode_array
 from datamodules.decode.images import ImageFormat, decode
 from datamodules.decode.masks import MaskFormat
 from datamodules.errors import DataError, OptionError
 from datamodules.kernel.picture import check_alignable
+from datamodules.language.conversations import as_messages
 from datamodules.modules.base import DataModule
 from datamodules.modules.preview import as_pil
-from datamodules.table.fields import IMAGE, LABEL, MASK, OBJECTS, Kind
+from datamodules.table.columns import Conversations
+from datamodules.table.fields import IMAGE, LABEL, MASK, MESSAGES, OBJECTS, Kind
 from datamodules.table.objects import BACKGROUND
 from datamodules.table.skipped import Failure
 from datamodules.tools.records import Record, each_record, splits_of, suffix_of
@@ -69,6 +72,8 @@ def check(module: DataModule) -> Report:
             if isinstance(seen, Failure):
                 report.unreadable.append(Problem(seen.id, seen.message))
                 continue
+            if seen is None:
+                continue
             report.mended += _mended(record)
             good.append((record, seen.signature, seen.classes))
             balance.update(seen.classes)
@@ -92,10 +97,19 @@ def check(module: DataModule) -> Report:
     return report
 
 
-def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen | Failure:
+def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen | Failure | None:
+    """None for a good sample that has not just one image."""
     field = IMAGE
     try:
         images, values = record.read()
+        if isinstance(record.table.columns.get(MESSAGES), Conversations):
+            as_messages(values[MESSAGES], len(record.listed) + (IMAGE in images))
+        for field in record.table.arrays:
+            decode_array(images[field], field)
+        for field in record.listed:
+            decode(images[field], format=format)
+        if (field := IMAGE) not in images:
+            return None
         image = _decoded(images[IMAGE], format)
         record.check_followers(image.size[::-1])
         for field in images.keys() - {IMAGE} - (record.table.stored.keys() - record.table.images.keys()):

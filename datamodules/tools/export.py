@@ -15,7 +15,7 @@ from datamodules.labels import sorted_names
 from datamodules.modules.base import DataModule
 from datamodules.sources.naming import is_image_name, normalize_name
 from datamodules.system.files import PathLike
-from datamodules.table.fields import ID, IMAGE, LABEL, OBJECTS
+from datamodules.table.fields import ID, IMAGE, IMAGES, LABEL, OBJECTS
 from datamodules.tools.records import (
     Record,
     each_record,
@@ -110,7 +110,11 @@ def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], fol
     """Images that have a file are named where they lie; the others get one beside the manifest."""
     paths = {field: record.path(field) for field in images}
     for field in (field for field, path in paths.items() if path is None):
-        target = _unused(folder / field / file_name(record.split), _parts(record.id), images[field])
+        target = _unused(
+            folder / (f"{IMAGES}/{field}" if field in record.listed else field) / file_name(record.split),
+            _parts(record.id),
+            images[field],
+        )
         target.write_bytes(images[field])
         paths[field] = target.relative_to(folder).as_posix()
     if record.table.classes is not None and LABEL in values:
@@ -118,6 +122,8 @@ def _entry(record: Record, images: dict[str, bytes], values: dict[str, Any], fol
         values[LABEL] = names if isinstance(values[LABEL], list) else names[0]
     # A column named "split" would split the result again.
     values = {f"source_{name}" if normalize_name(name) == "split" else name: value for name, value in values.items()}
+    if record.table.image_lists is not None:
+        values[IMAGES] = [paths.pop(field) for field in record.listed]
     return {ID: record.id, **paths, **values}
 
 

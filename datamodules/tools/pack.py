@@ -12,7 +12,7 @@ from datamodules.modules.base import DataModule
 from datamodules.sources.tar.shards import PACK_NOTE
 from datamodules.system.files import PathLike, absolute
 from datamodules.table import Numbers
-from datamodules.table.fields import ID, IMAGE, LABEL, TEXT
+from datamodules.table.fields import ID, IMAGE, IMAGES, LABEL, TEXT
 from datamodules.tools.records import (
     each_record,
     file_name,
@@ -69,6 +69,8 @@ def _samples(module: DataModule, split: str) -> Iterator[Members]:
             for field in images.keys() - suffixes.keys():
                 suffixes[field] = suffix_of(images[field]) if field == IMAGE else f"{field}.{suffix_of(images[field])}"
             members = {suffixes[field]: data for field, data in images.items()}
+            if record.table.image_lists is not None:
+                values[IMAGES] = [suffixes[field] for field in record.listed]
             yield members | _other_members({ID: record.id, **values}, module.classes is not None)
 
 

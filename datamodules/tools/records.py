@@ -29,7 +29,7 @@ from datamodules.sources.objects.annotations import Classes
 from datamodules.system.files import PathLike, absolute
 from datamodules.system.limits import usable_cores
 from datamodules.system.progress import track
-from datamodules.table import Table
+from datamodules.table import ImageColumn, Table
 from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, ITEM, OBJECTS, Kind
 from datamodules.table.objects import BACKGROUND, Flag, Objects
 from datamodules.table.samples import as_fields
@@ -57,18 +57,25 @@ class Record:
         return self.prefix + self.table.id(self.index)
 
     def where(self, field: str = IMAGE) -> str:
-        column = self.table.stored.get(field)
-        return f"sample {self.id}" if column is None else column.name(self._row)
+        column, row = self._stored.get(field, (None, 0))
+        return f"sample {self.id}" if column is None else column.name(row)
 
     def path(self, field: str) -> str | None:
         """The image's own file, if it has one."""
-        column = self.table.stored.get(field)
-        return None if column is None else column.local_path(self._row)
+        column, row = self._stored.get(field, (None, 0))
+        return None if column is None else column.local_path(row)
+
+    @property
+    def listed(self) -> list[str]:
+        """The fields that stand for the images of a list: "0", "1" and so on."""
+        lists = self.table.image_lists
+        return [] if lists is None else list(map(str, range(lists.counts[self._row])))
 
     @property
     def file_key(self) -> object:
         """The same for rows that refer to one stored image."""
-        return self.path(IMAGE) or (self.prefix, self.where())
+        first = next(iter(self._stored), IMAGE)
+        return self.path(first) or (self.prefix, self.where(first))
 
     def values(self) -> dict[str, Any]:
         """All but the images that we decode, as plain Python values where they are small."""
@@ -76,15 +83,22 @@ class Record:
         for name, column in self.table.columns.items():
             if name == ITEM and self.items:
                 values |= _named(self.items.read(self._row))
-            elif name != ID and name not in self.table.stored and column is not self.table.objects:
+            elif (
+                name != ID
+                and name not in self.table.stored
+                and column not in (self.table.objects, self.table.image_lists)
+            ):
                 (values[name],) = column.take(np.array([self._row]))
-        return {name: value if name in IMAGE_FIELDS else _plain(value) for name, value in values.items()}
+        kept = (*IMAGE_FIELDS, *(name for name, kind in self.table.kinds.items() if kind is Kind.ARRAY))
+        return {name: value if name in kept else _plain(value) for name, value in values.items()}
 
     def read(self) -> Content:
         """The encoded images, and the other values. An array that is not a picture is encoded as NumPy's .npy."""
         values = self.values()
+        arrays = [name for name, kind in self.table.kinds.items() if kind is Kind.ARRAY]
         made = {field: _encoded(values.pop(field)) for field in IMAGE_FIELDS if field in values}
-        stored = made | {field: column.read(self._row) for field, column in self.table.stored.items()}
+        made |= {field: _as_npy(values.pop(field)) for field in arrays if field in values}
+        stored = made | {field: column.read(row) for field, (column, row) in self._stored.items()}
         if self.table.objects is not None:
             values[OBJECTS] = self._objects(self.table.objects, image_size(stored[IMAGE], self.format))
         return stored, values
@@ -123,6 +137,12 @@ class Record:
         if isinstance(label, list):
             return [name for name, flag in zip(classes, label, strict=False) if flag]
         return [classes[label]] if isinstance(label, int) else []
+
+    @property
+    def _stored(self) -> dict[str, tuple[ImageColumn, int]]:
+        row, lists = self._row, self.table.image_lists
+        listed = {field: (lists.images, int(lists.starts[row]) + int(field)) for field in self.listed} if lists else {}
+        return listed | {field: (column, row) for field, column in self.table.stored.items()}
 
     @property
     def _row(self) -> int:
@@ -172,7 +192,7 @@ def each_record(
 ) -> Iterator[tuple[Record, T]]:
     """Every record with what `work` makes of it, in order, on threads unless the user's own code makes the samples."""
     table = module.tables[split]
-    threads = 2 * usable_cores() if all(leaf.images for leaf in table.leaves.values()) else 1
+    threads = 2 * usable_cores() if all(leaf.items is None for leaf in table.leaves.values()) else 1
     running: deque[tuple[Record, Future[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for record in track(records(module, split, shuffle), f"{title} {split}", len(table) or None, " samples"):
@@ -244,5 +264,10 @@ def _encoded(image: Any) -> bytes:
     ):
         as_pil(array.copy()).save(out, "PNG")
     else:
-        np.save(out, array, allow_pickle=False)
+        return _as_npy(array)
+    return out.getvalue()
+
+
+def _as_npy(array: Any) -> bytes:
+    np.save(out := io.BytesIO(), np.asarray(array), allow_pickle=False)
     return out.getvalue()

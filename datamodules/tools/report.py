@@ -104,7 +104,7 @@ class Report:
             rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
             lines.append(
                 f"Classes in {split}: {len(counts)}, "
-                f"from {counts[rarest]:,} samples ({rarest}) to {counts[commonest]:,} ({commonest})"
+                f"from {counts[rarest]:,} ({rarest}) to {counts[commonest]:,} ({commonest})"
             )
         lines += [
             f"{name.title()}: {least} to {most}, median {median}"

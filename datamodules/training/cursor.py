@@ -6,7 +6,7 @@ notes holds. So neither reading ahead nor a look at the batches moves the cursor
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ class Mark(NamedTuple):
     seed: int | None = None
     order: str = ""  # the signature of this epoch's order
     exact: bool = True  # False if the model may have had other batches than those before `position`
+    # The ranks, batch size, drop_last and first position of each stint of this epoch; a resume may begin another.
+    stints: Sequence[Sequence[int]] = ()
 
     @property
     def upcoming(self) -> "Mark":

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
-from datamodules.errors import ResumeError, summarize
+from datamodules.errors import OptionError, ResumeError, summarize
 from datamodules.loading.batches import BatchMaker
 from datamodules.loading.loader import Loader
 from datamodules.loading.plans import EpochKey, Plan, TablePlan
+from datamodules.sampling.steps import Batching
 from datamodules.splits.catalogue import Catalogue
 from datamodules.system.hashing import digest
 from datamodules.table.fields import LABEL
@@ -34,7 +35,7 @@ class SplitLoader(Loader):
         super().__init__(split.name, plan, maker, context)
         self._split, self._catalogue = split, catalogue
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Iterator[tuple[Any, bool]]:
         if not self._context.has_module:
             for state in self._context.evaluated_states():
                 self._check_against(state)
@@ -72,6 +73,23 @@ class TrainLoader(SplitLoader, Resumable):
             # This may be the last call before Lightning decides that the fit has no epoch left to run.
             if cursor.loop and cursor.mark.in_mid_epoch:
                 cursor.loop.reopen_epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """For a loop of your own. A state that was loaded keeps its place in that epoch."""
+        cursor = self._context.cursor
+        if cursor.loop is None and not (cursor.just_loaded and cursor.mark.upcoming.epoch == epoch):
+            cursor.restart(Mark(epoch, seed=cursor.mark.seed))
+
+    def skip_to(self, step: int) -> None:
+        """Have the next pass begin after so many batches, unless a state that was loaded says where it does."""
+        cursor = self._context.cursor
+        if cursor.just_loaded or not step:
+            return
+        if not isinstance(self._plan, TablePlan):
+            raise OptionError("A stream cannot skip batches. Load its state instead.")
+        self._key()  # the ranks agree on their seed
+        key, mark = self._checked_key(None, cursor.mark.next_epoch if cursor.mark.position else cursor.mark)
+        cursor.restart(mark._replace(position=int(self._plan.epoch(key).steps.ends[step - 1, -1])))
 
     def before_training(self, loop: FitLoop) -> None:
         cursor = self._context.cursor
@@ -112,12 +130,12 @@ class TrainLoader(SplitLoader, Resumable):
             cursor.restart(mark._replace(done=True))
             loop.only_close_epoch()
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Iterator[tuple[Any, bool]]:
         key, cursor = self._key(), self._context.cursor
         loop = cursor.loop
         if self._context.trainer and not (loop and self._feeds(loop)):  # someone is taking a look
-            for _, batch in self._batches(key, 0):
-                yield batch
+            for planned, batch in self._batches(key, 0):
+                yield batch, planned.last
             return
         may_cycle = bool(loop and loop.loaders and not loop.iterates(self) and loop.length != self._plan.count(key))
         trail, step, start = cursor.begin_pass(self, may_cycle)
@@ -128,7 +146,7 @@ class TrainLoader(SplitLoader, Resumable):
             step += 1
             # First, because the consumer may never ask again.
             cursor.hand_over(trail, step, start._replace(position=position, done=last, exact=True))
-            yield batch
+            yield batch, last
 
     def _from(self, loop: FitLoop | None, key: EpochKey, position: int) -> Iterator[tuple[int, bool, Any]]:
         """The position after each batch, whether it is the last, and the batch. In lockstep, positions are steps."""
@@ -181,14 +199,27 @@ class TrainLoader(SplitLoader, Resumable):
 
     def _checked_key(self, loop: FitLoop | None, mark: Mark) -> tuple[EpochKey, Mark]:
         """The key at a mark, and the mark with that epoch's seed and order."""
-        key = self._key_at(mark)
+        key, mark = self._with_stints(self._key_at(mark), mark)
         order = self._plan.signature(key)
         if lockstep := self._lockstep(loop):
             order += f" in {lockstep.steps} steps of {key.ranks.size} × {self.batch_size}"
         if mark.position and order != mark.order:
             raise ResumeError(
                 "The checkpoint is from the middle of an epoch whose order these options do not give. Keep shuffle, "
-                "sampler and sample_weights as they were, and with buckets, a batch sampler, remote data or several "
+                "sampler, sample_weights, repeats and buckets as they were, and with a batch sampler or several "
                 "loaders the batch size and ranks too; or resume from the end of an epoch."
             )
         return key, mark._replace(seed=key.seed, order=order)
+
+    def _with_stints(self, key: EpochKey, mark: Mark) -> tuple[EpochKey, Mark]:
+        """If other ranks or another batch size would change the order, the unseen samples are arranged anew."""
+        now = self._plan.batching(key)
+        stint = [now.ranks, now.batch_size, int(now.drop_last), mark.position]
+        if not (mark.position and mark.stints and isinstance(self._plan, TablePlan)):
+            return key, mark._replace(stints=[[*stint[:3], 0]])
+        *before, then = (Batching(ranks, size, True, bool(drops)) for ranks, size, drops, _ in mark.stints)
+        key = key._replace(earlier=tuple(zip(before, (each[3] for each in mark.stints[1:]), strict=True)))
+        if self._plan.signature(key) == mark.order or self._plan.signature_under(key, then) != mark.order:
+            return key, mark
+        key = key._replace(earlier=(*key.earlier, (then, mark.position)))
+        return key, mark._replace(stints=[*mark.stints, stint], order=self._plan.signature(key))

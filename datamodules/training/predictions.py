@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.errors import OptionError
 from datamodules.system.files import PathLike, absolute, replacing, write_csv
 from datamodules.table.fields import ID
-from datamodules.training.coco_results import coco_results
+from datamodules.training.coco_results import are_detections, coco_results
 from datamodules.training.context import data_ranks
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ class PredictionWriter(Callback):
             results = coco_results(outputs, batch, loaders.dataset.table)  # type: ignore[union-attr]
             self._rows += [(dataloader_idx, batch_idx, each) for each in results]
             return
+        if are_detections(outputs) and len(outputs):
+            raise OptionError("Detections are written as COCO's results. Give PredictionWriter a .json path.")
         columns = dict(outputs) if isinstance(outputs, Mapping) else {"prediction": outputs}
         if isinstance(batch, Mapping) and ID in batch:
             columns = {ID: batch[ID], **columns}

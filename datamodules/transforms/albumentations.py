@@ -108,7 +108,8 @@ def _moved_shapes(shapes: Shapes, result: Any) -> Shapes:
         rows = np.asarray(result[name]).reshape(-1, array.shape[1] + 1)
         if len(set(rows[:, -1].tolist())) < len(rows):
             raise OptionError(
-                "An Albumentations step made copies of objects, as a mirrored border does. Use a constant."
+                "An Albumentations step made copies of objects, as a mirrored border or a shuffled grid does. "
+                "Leave that out."
             )
         array[rows[:, -1].astype(np.int64)] = rows[:, :-1]
     height, width = _channels_first(result["image"]).shape[1:]

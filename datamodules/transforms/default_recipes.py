@@ -57,7 +57,7 @@ class DefaultRecipe:
         # A flip would turn "on the left" into a lie, and a small crop would lose what the caption names.
         if Kind.MASK in kinds or Kind.MAP in kinds:
             return cls(area=(0.5, 1.0), flip=Kind.TEXT not in kinds, centre=1.0, whole=True)
-        return cls(area=(0.9, 1.0), flip=False, centre=1.0) if Kind.TEXT in kinds else cls()
+        return cls(area=(0.9, 1.0), flip=False, centre=1.0) if Kind.TEXT in kinds or Kind.MESSAGES in kinds else cls()
 
     @property
     def framing(self) -> Framing:

@@ -26,7 +26,9 @@ class DetectionRecipe(DefaultRecipe):
 
     def transform(self, training: bool, size: Size | None, resizes: bool = True) -> list[Any]:
         sizing: list[Any] = []
-        if resizes and (size or self.target_format == "yolo"):
+        if resizes and size and self.target_format == "detr":
+            sizing = [v2.Resize(size)]  # its boxes are fractions of the whole image, which padding would shift
+        elif resizes and (size or self.target_format == "yolo"):
             sizing = [Letterbox(size or self.size)]
         elif resizes and self.target_format == "detr":
             sizing = [v2.RandomShortestSize(list(_DETR_SIDES if training else _DETR_SIDES[-1:]), _DETR_LONGEST)]

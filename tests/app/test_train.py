@@ -18,6 +18,7 @@ from datamodules.options import Options
 from tests.app.running import command
 from tests.data import class_folders, encode, jpeg, write
 from tests.modules.cases import CASES, LISTED, listed_images, write_mnist
+from tests.objects.scenes import coco
 from tests.servers import free_port, http_server
 from tests.sources.test_torchvision import write_cifar
 
@@ -65,6 +66,7 @@ DATA = {
     "manifest": (_given("manifest"), "accuracy"),
     "controlnet": (_given("paired"), "loss"),
     "segmentation": (_given("paired"), "iou"),
+    "detection": (lambda root, _: [f"data.train={coco(root, count=12)}", "data.image_size=64"], "loss"),
     "captions": (_given("paired"), "loss"),
     "webdataset": (_given("webdataset"), "accuracy"),
     "huggingface": (_given("huggingface"), "accuracy"),
@@ -202,7 +204,8 @@ def test_no_credential_is_written_to_the_output(tmp_path):
 
 def test_the_yaml_lists_every_option_at_its_default():
     listed = OmegaConf.to_container(OmegaConf.load(CONFIGS / "data/common/options.yaml"))
-    assert listed == {"_convert_": "all", **{field.name: field.default for field in dataclasses.fields(Options)}}
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    assert listed == {"_convert_": "all", **{name: [] if value == () else value for name, value in defaults.items()}}
 
 
 def launch(*arguments, **environment):

@@ -35,6 +35,17 @@ mask_values: null
 ignore_index: 255
 prompt_dropout: 0.0
 tokenizer: null
+captions: all
+text_transform: null
+default_text: null
+extra_fields: []
+
+# Vision-language
+processor: null
+processor_options: null
+max_length: null
+group_by_length: false
+pack: false
 
 # Labels
 classes: null
@@ -56,6 +67,7 @@ split_file: null
 # Sampling
 sampler: null
 sample_weights: null
+repeats: null
 subset: null
 buckets: null
 

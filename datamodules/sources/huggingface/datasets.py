@@ -100,15 +100,13 @@ def _run_script(script: Path, name: str | None, options: Mapping[str, Any]) -> A
 def read_dataset(dataset: Any, split: str, selection: Selection, folder: Path | None, skipped: Skipped) -> Table:
     """Relative paths start from the dataset's `folder`, or else from the working directory."""
     where, columns = f"The dataset's {split} split", selection.columns
-    dataset = _filtered(dataset, selection, split, where) if selection.filters else dataset
+    dataset = _filtered(dataset, selection, split, where) if selection.may_drop_rows(dataset.column_names) else dataset
     # `data` ignores select and shuffle, and no public name has them.
     data, chosen = dataset.data.table, dataset._indices
     shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
     arrays = {name: data[name] for name in dataset.column_names if name in shown or dataset.format["type"] == "custom"}
     arrays = arrow.with_derived(arrays, columns.values())
-    sources = naming.assign(
-        arrays, _known(columns, arrays, split, dataset), lambda name: arrow.holds_images(arrays[name]), where
-    )
+    sources = selection.assign(arrays, _known(columns, arrays, split, dataset) or {}, where)
     classes = class_names(dataset.features, sources)
     if TEXT in sources and dataset.info.builder_name in ("imagefolder", "csv") and _is_number(arrays[sources[TEXT]]):
         raise DataError(
@@ -118,15 +116,15 @@ def read_dataset(dataset: Any, split: str, selection: Selection, folder: Path | 
 
     # A dataset with a transform, or with arrays for images, must make its rows itself.
     stored = IMAGE in sources and (arrow.holds_images(arrays[sources[IMAGE]]) or is_text(arrays[sources[IMAGE]]))
-    by_row = dataset.format["type"] == "custom" or not stored
+    by_row = dataset.format["type"] == "custom" or not (
+        stored or (IMAGE not in sources and selection.has_samples(sources))
+    )
     wanted = {field: name for field, name in sources.items() if not by_row or field in (ID, LABEL, *[IMAGE] * stored)}
     root = Path.cwd()
-    if folder and stored and is_text(paths := arrays[sources[IMAGE]]):
+    lead = next((sources[field] for field in (IMAGE, arrow.LISTED, *selection.arrays) if field in wanted), None)
+    if folder and lead and is_text(paths := arrow.flattened(arrays[lead])[1]) and len(paths):
         root = manifest_paths.locate(paths, [folder, root], bare=False)[0]
-    made = {
-        field: arrow.column_of(field, arrays[name], where, str(root), selection.stored)
-        for field, name in wanted.items()
-    }
+    made = arrow.columns_of({field: arrays[name] for field, name in wanted.items()}, where, str(root), selection.stored)
     names = arrow.row_names(made.get(IMAGE), split, len(data))
     if chosen is not None:
         rows = np.asarray(chosen.column(0), np.int64)
@@ -137,10 +135,10 @@ def read_dataset(dataset: Any, split: str, selection: Selection, folder: Path | 
         source = _Rows.of(dataset, columns, made.get(LABEL), where)
         made[ITEM] = Items(source, "the dataset's transform", function=function)
     table = replace(
-        arrow.sample_table(made, names, classes), originals=images if isinstance(images, ImageColumn) else None
+        selection.table(made, names, classes, split), originals=images if isinstance(images, ImageColumn) else None
     )
     log.info("%s has %d rows, with %s.", where, len(dataset), naming.describe(sources))
-    return arrow.complete_rows(table, split, skipped)
+    return arrow.complete_rows(table, split, skipped, selection.needs_text)
 
 
 def _filtered(dataset: Any, selection: Selection, split: str, where: str) -> Any:

@@ -48,21 +48,21 @@ def read_stream(
     features = dataset.features
     dataset = (dataset.decode(False) if features else dataset).with_format(None)
     where, columns = f"The {split} stream", selection.columns
-    if selection.filters:
+    if selection.prompts is not None:
+        raise OptionError("A stream has one text to a row, so it takes no list of prompts. Add one with its map.")
+    if selection.may_drop_rows(features or ()):
         dataset = dataset.filter(partial(_pass, selection, split, where), batched=True)
     with random_states_kept():
         first = next(iter(dataset), None)
     if first is None:
         raise DataError(f"The {split} stream is empty.")
     arrays = arrow.with_derived({name: _array([value]) for name, value in first.items()}, columns.values())
-    sources = naming.assign(
-        arrays, naming.for_split(columns, arrays, split), lambda name: arrow.holds_images(arrays[name]), where
-    )
-    if IMAGE not in sources:
+    sources = selection.assign(arrays, naming.for_split(columns, arrays, split), where)
+    if not selection.has_samples(sources):
         raise DataError(
             f"{where} has no column that is plainly the image, among {summarize(arrays, 20)}. Set columns=."
         )
-    if isinstance(first.get(sources[IMAGE]), torch.Tensor | np.ndarray | list):
+    if IMAGE in sources and isinstance(first.get(sources[IMAGE]), torch.Tensor | np.ndarray | list):
         raise OptionError(f"{where} has arrays for images. Transform them in train_transform instead of in its map.")
     own = class_names(features, sources)
     if split != "train" and LABEL in sources and arrays[sources[LABEL]][0].as_py() in (None, -1):
@@ -104,10 +104,14 @@ def _values(items: list[Any], name: str, field: str) -> list[Any]:
 
 
 def _array(values: list[Any]) -> pa.Array:
-    if isinstance(values[0], Image.Image):
-        return pa.array([_encoded(value) for value in values], pa.large_binary())
-    if isinstance(values[0], dict) and values[0].keys() == {"bytes", "path"}:
+    first = next((each for each in values if each is not None and not (isinstance(each, list) and not each)), None)
+    if isinstance(first, Image.Image):
+        return pa.array([value and _encoded(value) for value in values], pa.large_binary())
+    if isinstance(first, dict) and first.keys() == {"bytes", "path"}:
         return pa.array(values, pa.struct({"bytes": pa.large_binary(), "path": pa.string()}))
+    if isinstance(first, list) and isinstance(first[0], Image.Image | dict) and arrow.holds_images(_array(first)):
+        bounds = np.cumsum([0, *(len(each or ()) for each in values)])
+        return pa.LargeListArray.from_arrays(bounds, _array([image for each in values for image in each or ()]))
     return arrow.to_arrow([each.tolist() if isinstance(each, torch.Tensor | np.ndarray) else each for each in values])
 
 
@@ -130,10 +134,8 @@ class _Tables:
 
     def __call__(self, items: list[Any], places: list[int]) -> Table:
         where = f"The {self.split} stream from item {places[0]}"
-        made = {
-            field: arrow.column_of(field, _array(_values(items, name, field)), where, os.getcwd(), self.stored)
-            for field, name in self.sources.items()
-        }
+        arrays = {field: _array(_values(items, name, field)) for field, name in self.sources.items()}
+        made = arrow.columns_of(arrays, where, os.getcwd(), self.stored, always_lists=True)
         if isinstance(texts := made.get(TEXT), Values) and not is_text(texts.array):
             raise OptionError("A stream has one text to a row. Pick one from each list with the dataset's map.")
         table = arrow.sample_table(made, pa.array([f"{self.split}/{place}" for place in places]), self.own)

@@ -15,7 +15,7 @@ from datamodules.sources.manifest.paths import are_numbered
 from datamodules.sources.naming import is_image_name, look_like_splits
 from datamodules.table import Files, Table, Values
 from datamodules.table.columns import Arrow
-from datamodules.table.fields import ID, IMAGE, KIND_BY_NAME, LABEL, TEXT
+from datamodules.table.fields import ID, IMAGE, KIND_BY_NAME, LABEL, MESSAGES, TEXT
 
 _FEW_ROWS = 3  # may well be of so many classes
 _ROWS_TO_LOOK_AT = 100
@@ -60,7 +60,7 @@ def check_targets(
             f"label_type is set, but no column among {summarize(others, 20)} is the label. Name it, as in "
             f'columns={{"label": "species"}}, or several as one: columns={{"label": {others[:3]}}}.'
         )
-    has_target = TEXT in columns or any(name in KIND_BY_NAME for name in others)
+    has_target = TEXT in columns or TEXT in settled or any(name in (*KIND_BY_NAME, MESSAGES) for name in others)
     first_rows = np.arange(min(len(table), _ROWS_TO_LOOK_AT))
     for name in others:
         if name in (*settled, *columns, *KIND_BY_NAME) or not isinstance(table.columns[name], Values):
@@ -81,7 +81,7 @@ def check_targets(
 
 def _is_a_partner(table: Table, path: str) -> bool:
     """Of the first sample: a file that is there, and is not the image itself."""
-    if not isinstance(images := table.columns[IMAGE], Files):
+    if not isinstance(images := table.columns.get(IMAGE), Files):
         return False
     partner = os.path.normpath(os.path.join(images.root, path))
     return archives.is_file(partner) and partner != os.path.normpath(images.path(int(table.rows_at(np.arange(1))[0])))

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from datamodules.errors import DataError, OptionError
 from datamodules.sources.arrow import columns_in, to_arrow
-from datamodules.sources.naming import conventional, is_image_name
-from datamodules.table.fields import IMAGE
+from datamodules.sources.naming import conventional, is_image_name, names_of
+from datamodules.table.fields import IMAGE, IMAGES, MESSAGES
 
 
 def is_frame(given: Any) -> bool:
@@ -23,6 +23,7 @@ def is_in_memory(given: Any, columns: Mapping[str, Any] | None = None) -> bool:
     """As opposed to the locations of files, or a dict of named sets."""
     if isinstance(given, Mapping):
         mapped = {name for each in (columns or {}).values() for name in columns_in(str(each))}
+        mapped |= {IMAGES, *names_of(MESSAGES)[:2]}
         return any(key in mapped or conventional(str(key)) == IMAGE or is_image_name(str(key)) for key in given)
     if isinstance(given, list | tuple) and given:
         return not isinstance(given[0], str | os.PathLike) or is_image_name(os.fspath(given[0]))

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from datamodules.errors import DataError
-from datamodules.sources.arrow import to_arrow
-from datamodules.sources.naming import conventional, is_image_name, split_named
+from datamodules.sources.arrow import is_conversation, to_arrow
+from datamodules.sources.naming import conventional, is_image_name, named_like, split_named
 from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_blocks, read_text
-from datamodules.table.fields import IMAGE, LABEL, TEXT
+from datamodules.table.fields import IMAGE, IMAGES, LABEL, MESSAGES, TEXT
 
 _PLAIN_TYPES = frozenset(["string", "int64", "double", "bool", "null", "list<item: string>", "list<item: int64>"])
 
@@ -117,13 +117,15 @@ def _records(document: Any, path: Path | str) -> list[Any]:
         return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
     if any(conventional(key) == IMAGE and isinstance(value, str) for key, value in document.items()):
         return [document]
+    if any(isinstance(value, list) and is_conversation(value) for value in values):
+        return [document]
     if not any(map(is_image_name, document)):
         nested = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
         if len(nested) > 1:
             raise DataError(f"{path} has several lists of records, under {list(document)}. Save each as its own file.")
         if nested:
             return nested[0]
-        if any(map(conventional, document)):
+        if any(map(conventional, document)) or IMAGES in document or named_like(MESSAGES, document):
             return _from_columns(document, path)
         if all(isinstance(value, list) and all(map(_is_path, value)) for value in values) and any(values):
             field = "split" if any(split_named(key) in ("val", "test") for key in document) else LABEL

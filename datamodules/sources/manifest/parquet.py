@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from datamodules.decode.images import shape_or_zeros
 from datamodules.errors import DataError
 from datamodules.sources.arrow import concatenate, holds_images
 from datamodules.sources.index import indexed
@@ -76,7 +77,7 @@ def read_parquet(files: Sequence[File]) -> Parquet:
     return Parquet(
         values,
         rows,
-        {name: RemoteParquet(name, groups, group_of, within, _image_hashes) for name in images},
+        {name: RemoteParquet(name, groups, group_of, within, _survey) for name in images},
         class_names[0],
     )
 
@@ -108,11 +109,14 @@ def _values(file: File, footer: pq.FileMetaData, left_out: list[str]) -> list[pa
     return list(read()) if size < _SMALL and isinstance(file, LocalFile) else indexed(file, names, read)
 
 
-def _image_hashes(file: RemoteFile, footer: pq.FileMetaData, name: str) -> Hashes:
+def _survey(file: RemoteFile, footer: pq.FileMetaData, name: str) -> Hashes:
     def read() -> Iterator[pa.Table]:
-        return (pa.table({name: Embedded.of(group[0], "").hashes}) for group in _row_groups(file, footer, [name]))
+        for group in _row_groups(file, footer, [name]):
+            images = Embedded.of(group[0], "")
+            shapes = [shape_or_zeros(each.as_py() or b"") for each in images.content]
+            yield pa.table({name: np.column_stack([images.hashes, np.array(shapes, np.uint64).reshape(-1, 3)]).ravel()})
 
-    return np.concatenate([part[0].to_numpy() for part in indexed(file, ("hashes", name), read)])
+    return np.concatenate([part[0].to_numpy() for part in indexed(file, ("survey", name), read)]).reshape(-1, 4)
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError, summarize
 from datamodules.sources import archives, listing, patterns
 from datamodules.sources.naming import (
+    ARRAY_SUFFIXES,
     FOLDER_COLUMNS,
     IMAGE_SUFFIXES,
     SUFFIX_PATTERN,
@@ -175,7 +176,7 @@ def with_suffixes(files: Files) -> Files:
 
     paths = files.paths.to_pylist()
     for row, path in enumerate(paths):
-        if path and not is_image_name(path):
+        if path and not is_image_name(path) and not path.endswith(ARRAY_SUFFIXES):
             folder, name = os.path.split(path)
             matches = by_stem(Path(files.root, folder)).get(name, [name])
             if len(matches) > 1:

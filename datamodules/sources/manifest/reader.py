@@ -30,11 +30,10 @@ from datamodules.sources.naming import ColumnMap
 from datamodules.sources.selection import Selection
 from datamodules.sources.text import ENCODING, Chunk, read_text
 from datamodules.system.files import absolute
-from datamodules.system.hashing import has_repeats
 from datamodules.system.storage import File, LocalFile, RemoteFile, find_files
-from datamodules.table import Column, Files, Table, Values
+from datamodules.table import Column, Files, Table
 from datamodules.table.columns import Arrow, is_text
-from datamodules.table.fields import ID, IMAGE, LABEL, TEXT
+from datamodules.table.fields import ANSWER, ID, IMAGE, LABEL, QUESTION, TEXT
 from datamodules.table.skipped import Skipped
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,6 @@ class Manifest:
     root: Path | None = None
     selection: Selection = field(default_factory=Selection)
     encoding: str = ENCODING
-    prompts: Sequence[str] | None = None  # for every image
     label_type: LabelType | None = None
     has_labels: bool = False  # the options say so
     records: Any = None
@@ -125,8 +123,9 @@ class Manifest:
 
     def read(self, skipped: Skipped) -> Table:
         columns, classes, summary = self._from_arrow() if self._is_arrow else self._from_text()
-        image, count = columns[IMAGE], len(columns[IMAGE])
-        names = arrow.row_names(image, self.split, count)
+        lead = next((columns[name] for name in (IMAGE, *self.selection.arrays) if name in columns), None)
+        count = len(next(iter(columns.values())))
+        names = arrow.row_names(lead, self.split, count)
         if self.selection.pattern is not None:
             columns |= patterns.columns_from(names.to_pylist(), self.selection.pattern, self._title)
         columns, names = self.selection.filtered(columns, names, self.split, self._title)
@@ -135,16 +134,8 @@ class Manifest:
         has_any = not {*map(naming.normalize_name, columns)}.isdisjoint(map(naming.normalize_name, self._label_columns))
         if has_any or (self._label_columns and self.split in ("train", "val")):
             columns, classes = with_label_of(columns, self._label_columns, self.label_type, self._title)
-        if self.prompts is not None:
-            if TEXT in columns:
-                columns = _with_captions_aside(columns)
-                names = (
-                    names
-                    if len(names) == len(columns[IMAGE])
-                    else arrow.row_names(columns[IMAGE], self.split, len(columns[IMAGE]))
-                )
-            columns[TEXT] = Values(pa.repeat(pa.scalar(list(self.prompts)), len(names)))
-        return arrow.complete_rows(arrow.sample_table(columns, names, classes), self.split, skipped)
+        table = self.selection.table(columns, names, classes, self.split)
+        return arrow.complete_rows(table, self.split, skipped, self.selection.needs_text)
 
     def _from_arrow(self) -> _Read:
         if self.records is None:
@@ -159,11 +150,12 @@ class Manifest:
         columns: dict[str, Column] = {}
         for name, source in sources.items():
             if source in remote:
-                columns |= {name: remote[source]} if name in stored else {}
+                field = IMAGE if name == arrow.LISTED else name
+                columns |= {field: remote[source]} if field in stored else {}
+            elif name == arrow.LISTED:
+                columns |= self._listed(arrays[source], sizes, None)
             elif name in stored and not _is_embedded(arrays[source]):
-                parts = zip(self.files, _cut(arrays[source], sizes), strict=True)
-                paths = [self._paths(part, file) for file, part in parts]
-                columns[name] = self._files(paths, None, bare=not all(map(manifest_paths.have_suffixes, paths)))
+                columns[name] = self._untidy_files(arrays[source], sizes, None)
             else:
                 columns[name] = arrow.column_of(name, arrays[source], self._title, str(self._root), stored)
         return _Read(columns, class_names.get(sources.get(LABEL, "")), f"a table, with {naming.describe(sources)}")
@@ -182,13 +174,27 @@ class Manifest:
         lines = table[_LINE] if _LINE in table.column_names else None
         columns: dict[str, Column] = {}
         for name in (name for name in table.column_names if name != _LINE):
-            if name in self.selection.stored and not _is_embedded(table[name]):
+            if name == arrow.LISTED:
+                columns |= self._listed(table[name], sizes, lines)
+            elif name in self.selection.stored and not _is_embedded(table[name]):
                 columns[name] = self._files(_cut(table[name], sizes), lines, bare=f"bare {name}".encode() in notes)
             else:
-                untyped = b"untyped" in notes and name not in (ID, LABEL, TEXT)
+                untyped = b"untyped" in notes and name not in (ID, LABEL, TEXT, QUESTION, ANSWER)
                 array = _typed(table[name]) if untyped else table[name]
                 columns[name] = arrow.column_of(name, array, self._title, "", self.selection.stored)
         return _Read(columns, None, notes[b"summary"].decode())
+
+    def _listed(self, lists: Arrow, sizes: Sequence[int], lines: Arrow | None) -> dict[str, Column]:
+        counts, values = arrow.flattened(lists)
+        if _is_embedded(values) or not len(values):
+            return arrow.columns_of({arrow.LISTED: lists}, self._title, str(self._root), ())
+        by_file = [int(each.sum()) for each in np.split(counts, np.cumsum(sizes)[:-1])]
+        lines = None if lines is None else lines.take(np.repeat(np.arange(len(counts)), counts))
+        return arrow.images_field(lists, counts, self._untidy_files(values, by_file, lines))
+
+    def _untidy_files(self, written: Arrow, sizes: Sequence[int], lines: Arrow | None) -> Files:
+        paths = [self._paths(part, file) for file, part in zip(self.files, _cut(written, sizes), strict=True)]
+        return self._files(paths, lines, bare=not all(map(manifest_paths.have_suffixes, filter(len, paths))))
 
     def _parts(self, file: File) -> Iterable[pa.Table]:
         if isinstance(file, RemoteFile):
@@ -196,7 +202,15 @@ class Manifest:
         read = partial(self._tables, file)
         if self.records is not None or file.size < _SMALL:
             return read()
-        purpose = self.root, self._columns, self.selection.stored, self.split, self.encoding, self.has_labels
+        purpose = (
+            self.root,
+            self._columns,
+            self.selection.stored,
+            self.selection.arrays,
+            self.split,
+            self.encoding,
+            self.has_labels,
+        )
         return indexed(file, purpose, lambda: map(_with_coded_labels, read()))
 
     def _chunks(self, path: Path) -> Iterator[Chunk]:
@@ -221,7 +235,8 @@ class Manifest:
             arrays = self._with_derived(chunk.columns)
             if not arrays.keys() <= set(sources.values()):
                 sources = self._assign(arrays, where, {} if chunk.named else self._by_position(arrays, where))
-                folders = folders or manifest_paths.folder_column(arrays, sources[IMAGE], self.root or path.parent)
+                if IMAGE in sources and not folders:
+                    folders = manifest_paths.folder_column(arrays, sources[IMAGE], self.root or path.parent)
             named = {name: arrays[source] for name, source in sources.items() if source in arrays and source != folders}
             if folders in arrays:
                 named[IMAGE] = pc.binary_join_element_wise(arrays[folders], named[IMAGE], "/", null_handling="skip")
@@ -241,8 +256,8 @@ class Manifest:
         self, arrays: Mapping[str, Arrow], where: str, guesses: Mapping[str, str] | None = None
     ) -> dict[str, str]:
         columns = {**(guesses or {}), **naming.for_split(self._columns, arrays, self.split)}
-        sources = naming.assign(arrays, columns, lambda name: arrow.holds_images(arrays[name]), where)
-        if IMAGE not in sources:
+        sources = self.selection.assign(arrays, columns, where)
+        if not self.selection.has_samples(sources):
             raise DataError(
                 f"{where} has no column that is plainly the image, among {summarize(arrays, 20)}. "
                 'Name it, as in columns={"image": "photo"}.'
@@ -291,20 +306,6 @@ class Manifest:
         return manifest_paths.tidy(written, self.root or Path(file.title).parent, file.title)
 
 
-def _with_captions_aside(columns: dict[str, Column]) -> dict[str, Column]:
-    """As "source_text". Rows that differ only in their caption, as COCO's do, become one with a list of them."""
-    others = {name: column for name, column in columns.items() if name != TEXT}
-    if not others.keys() <= {IMAGE, "image_id"} or not has_repeats(columns[IMAGE].hashes):
-        return {**others, "source_text": columns[TEXT]}
-    rows: dict[int, list[int]] = {}
-    for row, image in enumerate(columns[IMAGE].hashes.tolist()):
-        rows.setdefault(image, []).append(row)
-    captions = columns[TEXT].take(np.arange(len(columns[TEXT])))
-    first = np.array([each[0] for each in rows.values()])
-    lists = Values(pa.array([[captions[row] for row in each] for each in rows.values()]))
-    return {name: column.gather(first) for name, column in others.items()} | {"source_text": lists}
-
-
 def _with_coded_labels(table: pa.Table) -> pa.Table:
     """Each name is kept once, which makes the index of a large manifest a quarter smaller."""
     if LABEL not in table.column_names or not is_text(table[LABEL]):
@@ -319,7 +320,7 @@ def _cut(array: Arrow, sizes: Sequence[int]) -> list[Arrow]:
 
 
 def _is_embedded(array: Arrow) -> bool:
-    return not is_text(array) and arrow.holds_images(array)
+    return not is_text(array) and (arrow.holds_images(array) or arrow.holds_tensors(array))
 
 
 def _typed(cells: Arrow) -> Arrow:

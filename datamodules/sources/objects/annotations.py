@@ -130,7 +130,7 @@ class ObjectList:
         By now `self.images` and `self.labels` must be rows and class indices, with -1 to leave an object out.
         """
         owners, labels, count = np.asarray(self.images), np.asarray(self.labels), len(frames)
-        boxes, is_kept = self._as_corners(), (owners >= 0) & (labels >= 0)
+        boxes, is_kept = self.as_corners(), (owners >= 0) & (labels >= 0)
         limits = np.tile(np.where(frames > 0, frames, np.inf)[owners, ::-1], 2)
         self._check(boxes, is_kept, (limits == RELATIVE).all(axis=1), places)
         clipped = boxes.clip(0, limits)
@@ -156,7 +156,7 @@ class ObjectList:
             pa.table(columns, metadata={"classes": json.dumps(vars(classes))}), pa.table(objects).take(order)
         )
 
-    def _as_corners(self) -> Floats:
+    def as_corners(self) -> Floats:
         boxes = np.array(self._boxes).reshape(-1, 4)
         if self._box_format in ("cxcywh", "yolo"):
             boxes[:, :2] -= boxes[:, 2:] / 2
@@ -184,7 +184,7 @@ class ObjectList:
         if is_kept.any() and not is_relative[is_kept].any() and np.abs(boxes[is_kept]).max() <= 1:
             raise DataError(
                 f"No box reaches past 1, from {places[self.images[int(is_kept.argmax())]]} on, so they are fractions "
-                'where pixels belong. Scale them, or if they are centres and sizes, set box_format="yolo".'
+                'where pixels belong. Scale them. A manifest of centres and sizes may have box_format="yolo".'
             )
         faults = {
             "is not four numbers": ~np.isfinite(boxes).all(axis=1),

@@ -45,9 +45,11 @@ def images_in(folder: Path) -> list[str]:
 
 
 def table_of(root: Path, images: Sequence[str], annotations: Annotations, title: str, skipped: Skipped) -> Table:
-    """An image's number is its file's stem, as a number if all are."""
+    """An image's number is its file's stem, as a number if all are. If stems repeat, it is its path."""
     names = [path.removeprefix(f"{root}/") for path in images]
     stems = [os.path.splitext(os.path.basename(name))[0] for name in names]
+    if len({stem.lstrip("0") for stem in stems}) < len(stems):  # as the frames of several videos have
+        stems = names
     are_numbers = all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems)
     numbers = Values(pa.array(list(map(int, stems)) if are_numbers else stems))
     files = replace(listing.files(root, names), manifest=title)

@@ -6,17 +6,19 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
 from datamodules.labels import numbers_below, sorted_names
 from datamodules.labels.classes import MAX_CLASS_INDEX
 from datamodules.labels.raw_labels import NUMBER, WHOLE
+from datamodules.sources.arrow import column_of, dug, to_arrow
 from datamodules.sources.naming import OBJECT_KEYS, normalize_name
 from datamodules.sources.objects.annotations import Classes, ObjectList
 from datamodules.system.files import nfc
 from datamodules.table import Column, Numbers, Table, Values
-from datamodules.table.columns import Rows
-from datamodules.table.fields import ID, IMAGE, LABEL, OBJECTS
+from datamodules.table.columns import Rows, is_text
+from datamodules.table.fields import ID, IMAGE, LABEL, OBJECTS, TEXT
 from datamodules.table.objects import RELATIVE, Flag
 from datamodules.table.skipped import Skipped
 
@@ -63,9 +65,35 @@ def with_objects(
     classes = classes or Classes(list(table.classes or _class_names(numbers)))
     index = {name: number for number, name in enumerate(classes.names)}
     objects.labels = array("q", np.array([index[name] for name in numbers], np.int64)[objects.labels].tobytes())
-    frames = np.full((len(first), 2), RELATIVE if box_format == "yolo" else 0)
     rest = {name: column.gather(rows[first]) for name, column in columns.items() if name not in used}
+    if list(numbers) == [_ONE_CLASS] and LABEL not in used:
+        _check_no_classes(rest, title)
+    frames = np.full((len(first), 2), RELATIVE) if box_format == "yolo" else _declared_sizes(rest, objects, len(first))
     return objects.annotations({}, frames, classes, places).added_to(Table(rest), title, skipped)
+
+
+def _check_no_classes(columns: Mapping[str, Column], title: str) -> None:
+    """Without a class, all objects are of one. A column of a few names may be meant for it."""
+    for name, column in columns.items():
+        if name not in (ID, TEXT, "split") and type(column) is Values and is_text(column.array) and len(column) > 1:
+            values = pc.unique(column.array).to_pylist()
+            if 1 < len(values) < len(column):
+                raise DataError(
+                    f"{title} have no class, but the column {name!r} has {summarize(values)}. Use it with "
+                    f'columns={{"label": "{name}"}}, or give all one class with columns={{"label": None}}.'
+                )
+
+
+def _declared_sizes(columns: Mapping[str, Column], objects: ObjectList, count: int) -> Rows:
+    """Zeros where there are none. Columns of these names may also be those of a box, and then seldom hold it."""
+    sides = [
+        column.take(np.arange(count)) for name in ("height", "width") if isinstance(column := columns.get(name), Values)
+    ]
+    if len(sides) == 2 and all(isinstance(each, int) and each > RELATIVE for own in sides for each in own):
+        sizes: Rows = np.column_stack(sides)
+        if len(objects) and (objects.as_corners()[:, 2:] <= sizes[objects.images, ::-1]).all(axis=1).mean() > 0.5:
+            return sizes
+    return np.zeros((count, 2), np.int64)
 
 
 def _records(columns: Mapping[str, Column], rows: Rows) -> tuple[list[Any] | None, dict[str, Column]]:
@@ -80,9 +108,10 @@ def _records(columns: Mapping[str, Column], rows: Rows) -> tuple[list[Any] | Non
     details = list(values[_JSON].take(rows)) if _JSON in values else []
     if not any(isinstance(each, dict) and (OBJECTS in each or "box" in _keys_among(each)) for each in details):
         return None, dict(columns)
-    return [(each or {}).get(OBJECTS, each) for each in details], {
-        name: each for name, each in columns.items() if name not in (_JSON, LABEL)
-    }
+    rest = {name: each for name, each in columns.items() if name not in (_JSON, LABEL)}
+    image_ids = dug(list(values[_JSON].take(np.arange(len(values[_JSON])))), "json.image_id", _JSON)
+    rest |= {} if None in image_ids else {"image_id": column_of("image_id", to_arrow(image_ids), "", "")}
+    return [(each or {}).get(OBJECTS, each) for each in details], rest
 
 
 def _keys_among(names: Collection[str]) -> dict[str, str]:

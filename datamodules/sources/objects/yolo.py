@@ -47,10 +47,20 @@ class Yolo:
             raise DataError(f"Found no images in {self.title}.")
         files = self.label_files()
         self._check_no_strays(files, skipped)
-        named = replace(self, names=self.names or _listed_names(Path(_label_path(self.images[0]))))
-        purpose = named.names, self.keypoint_shape, self.mirrored
+        named = self if self.names else self._named_nearby()
+        purpose = named.names, named.keypoint_shape, named.mirrored
         annotations = read_once(self.title, purpose, files, partial(named.parse, files))
         return table_of(self.root, self.images, annotations, self.title, skipped)
+
+    def _named_nearby(self) -> "Yolo":
+        label = Path(_label_path(self.images[0]))
+        for file in (folder / name for folder in label.parents[:_FOLDERS_UP] for name in (*CLASS_LISTS, "data.yaml")):
+            if not archives.is_file(file):
+                continue
+            if file.suffix == ".yaml":
+                return Yolo(self.root, self.images, self.title, *_settings(read_config(file), file))
+            return replace(self, names=_distinct(list(filter(str.strip, read_text(file, ENCODING).splitlines())), file))
+        return self
 
     def _check_no_strays(self, files: Sequence[str | None], skipped: Skipped) -> None:
         """A label file whose image is gone, or is named otherwise, would be lost."""
@@ -113,13 +123,6 @@ def _label_path(image: str) -> str:
     return f"{before}/labels/{after}.txt" if images and archives.is_folder(f"{before}/labels") else f"{stem}.txt"
 
 
-def _listed_names(label: Path) -> list[str] | None:
-    for file in (folder / name for folder in label.parents[:_FOLDERS_UP] for name in CLASS_LISTS):
-        if archives.is_file(file):
-            return _distinct([line for line in read_text(file, ENCODING).splitlines() if line.strip()], file)
-    return None
-
-
 def _distinct(written: Sequence[object], path: Path) -> list[str]:
     names = [nfc(str(name).strip()) for name in written]
     if len(set(names)) < len(names):
@@ -146,6 +149,18 @@ def read_config(path: Path) -> Mapping[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def _settings(config: Mapping[str, Any], path: Path) -> tuple[list[str], list[int] | None, list[int] | None]:
+    """The names, the shape of the keypoints, and their mirror images."""
+    try:
+        names = config.get("names") or numbers_below(int(config.get("nc") or 0))
+        if isinstance(names, dict):
+            names = [names.get(str(index), str(index)) for index in range(max(map(int, names)) + 1)]
+        shape, mirrored = (list(map(int, config.get(key) or ())) or None for key in ("kpt_shape", "flip_idx"))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{path} has names, kpt_shape or flip_idx in a form that YOLO does not use: {error}.") from None
+    return _distinct(names, path), shape, mirrored
+
+
 def configured_splits(path: Path, root: Path | None) -> dict[str, Yolo]:
     """`root` takes the place of the file's own `path`."""
     config = read_config(path)
@@ -154,13 +169,6 @@ def configured_splits(path: Path, root: Path | None) -> dict[str, Yolo]:
     }
     if not given:
         raise DataError(f"{path} has no train, val or test, as YOLO's data files do.")
-    try:
-        names = config.get("names") or numbers_below(int(config.get("nc") or 0))
-        if isinstance(names, dict):
-            names = [names.get(str(index), str(index)) for index in range(max(map(int, names)) + 1)]
-        shape, mirrored = (list(map(int, config.get(key) or ())) or None for key in ("kpt_shape", "flip_idx"))
-    except (ValueError, TypeError) as error:
-        raise DataError(f"{path} has names, kpt_shape or flip_idx in a form that YOLO does not use: {error}.") from None
     # `path` is often that of another machine, and Roboflow starts each split with a "../" too many.
     folders = [root] if root else [Path(os.path.normpath(path.parent / config.get("path", ""))), path.parent]
     splits = {}
@@ -176,7 +184,7 @@ def configured_splits(path: Path, root: Path | None) -> dict[str, Yolo]:
             for base, each in located
             for image in (images_in(each) if archives.is_folder(each) else listed_images(each, base))
         ]
-        splits[split] = Yolo(located[0][0], images, f"{path} ({split})", _distinct(names, path), shape, mirrored)
+        splits[split] = Yolo(located[0][0], images, f"{path} ({split})", *_settings(config, path))
     return splits
 
 

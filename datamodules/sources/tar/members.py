@@ -15,9 +15,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
+from datamodules.decode.images import shape_or_zeros
 from datamodules.errors import DataError
 from datamodules.sources.index import derived
-from datamodules.sources.naming import is_junk_file
+from datamodules.sources.naming import is_image_name, is_junk_file
 from datamodules.system.files import nfc
 from datamodules.system.storage import File, LocalFile, RemoteFile
 from datamodules.table.images import MAX_FILE_BYTES
@@ -36,6 +37,7 @@ class Member(NamedTuple):
     offset: int
     size: int
     checksum: int  # of all its bytes if it is remote, where indexing reads them anyway; else of its size and start
+    shape: tuple[int, int, int] | None  # of a remote image, for buckets
     text: bytes | None
 
 
@@ -100,7 +102,8 @@ def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Memb
             opened.seek(info.offset_data)
             data = opened.read(info.size if is_text or is_remote else min(info.size, _START))
             checksum = xxhash.xxh3_64_intdigest(data, seed=info.size - len(data))
-            by_name[name] = Member(name, info.offset_data, info.size, checksum, data if is_text else None)
+            shape = shape_or_zeros(data) if is_remote and is_image_name(name) else None
+            by_name[name] = Member(name, info.offset_data, info.size, checksum, shape, data if is_text else None)
             if info.islnk() or info.issym():
                 target = nfc(posixpath.normpath(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname)))
                 if target in by_name:

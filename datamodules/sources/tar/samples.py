@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,15 +11,34 @@ import pyarrow as pa
 
 from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow
-from datamodules.sources.naming import ColumnMap, conventional, is_image_name, names_of, normalize_name
+from datamodules.sources.naming import ColumnMap, conventional, is_image_name, named_like, names_of, normalize_name
 from datamodules.sources.tar.members import MAX_TEXT_BYTES, Member, members
 from datamodules.sources.text import prompt_text
 from datamodules.system.storage import File
-from datamodules.table.fields import CONDITIONING, IMAGE, IMAGE_FIELDS, LABEL, MASK, TEXT
+from datamodules.table.fields import (
+    ANSWER,
+    CONDITIONING,
+    IMAGE,
+    IMAGE_FIELDS,
+    IMAGES,
+    LABEL,
+    MASK,
+    MESSAGES,
+    QUESTION,
+    TEXT,
+)
 from datamodules.table.spans import gunzipped, without_gz
 
 KEY, PROBLEM = "key of the sample", "problem with the sample"
-SPAN = pa.struct({"member": pa.string(), "offset": pa.int64(), "size": pa.int64(), "checksum": pa.uint64()})
+SPAN = pa.struct(
+    {
+        "member": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "checksum": pa.uint64(),
+        "shape": pa.list_(pa.int32()),
+    }
+)
 
 _PAIR = {"source": CONDITIONING, "target": IMAGE}
 _DOCUMENTS = ("readme", "license", "licence", "changelog", "metadata", "meta", "classes", "stats", "sizes")
@@ -55,8 +75,12 @@ def samples_in(file: File, title: str, columns: ColumnMap, pattern: str | None) 
     rows = [row for row in samples.values() if IMAGE in row or posixpath.basename(row[KEY]).lower() not in _DOCUMENTS]
     for row in rows:
         _take_from_json(row, columns)
+        if MESSAGES in row or (isinstance(row.get("json"), dict) and row["json"].get(IMAGES) and IMAGE not in row):
+            _list_images(row)
     names = dict.fromkeys([KEY, PROBLEM, *(name for row in rows for name in row)])
-    return pa.table({name: _array([row.get(name) for row in rows], f"{title}: the {name}") for name in names})
+    arrays = {name: [row.get(name) for row in rows] for name in names}
+    lists = {arrow.LISTED: pa.array(arrays.pop(arrow.LISTED), pa.list_(SPAN))} if arrow.LISTED in arrays else {}
+    return pa.table({name: _array(values, f"{title}: the {name}") for name, values in arrays.items()} | lists)
 
 
 def _keys_and_suffixes(names: list[str], mapped: Collection[str]) -> list[tuple[str, str]]:
@@ -148,19 +172,44 @@ def _value(member: Member, field: str, suffix: str) -> Any:
 
 def _take_from_json(row: dict[str, Any], columns: ColumnMap) -> None:
     """A mapping such as {"label": "json.species"}, or a label or caption that the sample has nowhere else."""
+    if arrow.is_conversation(row.get("json")) and isinstance(row["json"], list):
+        row[MESSAGES] = row.pop("json")
     if not isinstance(details := row.get("json"), dict):
         return
-    for field, name in columns.items():
-        if str(name).startswith("json."):
-            (row[field],) = arrow.dug([details], str(name), "json")
-    by_name = {normalize_name(key): value for key, value in details.items()}
-    for field in {LABEL, TEXT} - columns.keys() - row.keys():
-        if name := next((name for name in names_of(field) if name in by_name), None):
-            row[field] = by_name[name]
+    for name in named_like(MESSAGES, details) if MESSAGES not in columns else ():
+        if MESSAGES not in row and arrow.is_conversation(details[name]):
+            row[MESSAGES] = details.pop(name)
+    for field, path in columns.items():
+        if str(path).startswith("json."):
+            (row[field],) = arrow.dug([details], str(path), "json")
+    for field in {LABEL, TEXT, QUESTION, ANSWER} - columns.keys() - row.keys():
+        for name in named_like(field, details)[:1]:
+            row[field] = details[name]
+
+
+def _list_images(row: dict[str, Any]) -> None:
+    """A conversation's images, in the order that its JSON names them, or else in that of their numbers."""
+    fields = [
+        field
+        for field, value in row.items()
+        if isinstance(value, Member) and is_image_name(value.name) and field not in (MASK, CONDITIONING)
+    ]
+    by_name = {member.name: member for member in map(row.pop, fields)}
+    details = row.get("json") or {}
+    written = next((details[name] for name in named_like(IMAGES, details)), None)
+    endings = (
+        [f".{each.rpartition('/')[2]}" for each in written if isinstance(each, str)]
+        if isinstance(written, list)
+        else []
+    )
+    named = [name for ending in endings for name in by_name if f".{name.rpartition('/')[2]}".endswith(ending)]
+    if sorted(named) != sorted(by_name):
+        named = sorted(by_name, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
+    row[arrow.LISTED] = [by_name[name][:5] for name in named]
 
 
 def _array(values: list[Any], what: str) -> pa.Array:
     kinds = {isinstance(value, Member) for value in values if value is not None}
     if len(kinds) > 1:
         raise DataError(f"{what} is text in some samples and binary in others. Map one suffix in columns=.")
-    return pa.array([value and value[:4] for value in values], SPAN) if True in kinds else arrow.to_arrow(values)
+    return pa.array([value and value[:5] for value in values], SPAN) if True in kinds else arrow.to_arrow(values)

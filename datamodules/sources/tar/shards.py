@@ -24,8 +24,9 @@ from datamodules.sources.tar.members import seekable
 from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
 from datamodules.system.progress import track
 from datamodules.system.storage import File, NotFoundError, RefusedError, RemoteFile
-from datamodules.table import Column, Numbers, Spans, Table, Values
-from datamodules.table.fields import IMAGE, IMAGE_FIELDS, LABEL, TEXT
+from datamodules.table import Column, ImageColumn, Numbers, Spans, Table, Values
+from datamodules.table.columns import Arrow, Rows
+from datamodules.table.fields import IMAGE, IMAGE_FIELDS, IMAGES, LABEL, MESSAGES, QUESTION, TEXT
 from datamodules.table.remote import RemoteSpans
 from datamodules.table.skipped import Skipped
 
@@ -56,14 +57,17 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
     present = [
         name for name in table.column_names if name not in (KEY, PROBLEM) and table[name].null_count < len(table)
     ]
-    for field, suffix in {IMAGE: "jpg", **selection.columns}.items():
+    for field, suffix in {IMAGE: None if selection.has_samples(present) else "jpg", **selection.columns}.items():
+        field = arrow.LISTED if field in (IMAGE, IMAGES) and arrow.LISTED in present else field
         if suffix is not None and field not in present and (field == IMAGE or split in ("train", "val")):
             raise DataError(
                 f"{summarize(titles)} has no {field}, such as {suffix!r}, only {summarize(present, 20)}. "
                 f'Name the suffix, as in columns={{"{field}": "{min(present, default="png")}"}}.'
             )
     values = {
-        name: arrow.column_of(name, table[name], titles[0], "", ()) for name in present if table[name].type != SPAN
+        name: arrow.column_of(name, table[name], titles[0], "", ())
+        for name in present
+        if table[name].type != SPAN and name != arrow.LISTED
     }
     if selection.pattern is not None:
         values |= patterns.columns_from(
@@ -74,7 +78,8 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
     passing = selection.kept_rows(values, split, summarize(titles))
     kept = np.arange(len(table)) if passing is None else passing
     problems = {row: table[PROBLEM][row].as_py() for row in np.flatnonzero(table[PROBLEM].is_valid()).tolist()}
-    for field in (field for field in (*selection.stored, TEXT) if field in present):
+    needed = (*selection.stored, MESSAGES, TEXT) if selection.needs_text else (*selection.stored, MESSAGES)
+    for field in (field for field in needed if field in present):
         problems = dict.fromkeys(np.flatnonzero(table[field].is_null()).tolist(), f"the {field} is missing") | problems
     for row in np.intersect1d(kept, list(problems)).astype(np.int64).tolist() if problems else ():
         skipped.reject(
@@ -92,17 +97,28 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
         values = {name: column.gather(kept) for name, column in values.items()}
         table, names, shard_of = table.take(kept), names.take(kept), shard_of[kept]
 
+    def images(members: Arrow, shard_of: Rows) -> ImageColumn:
+        names, *numbers, shapes = members.flatten()
+        offsets, sizes, checksums = (np.asarray(each.fill_null(0)) for each in numbers)
+        # A shard holds an image once for each of its captions, and a split must keep those together.
+        has_copies = not {TEXT, MESSAGES, QUESTION}.isdisjoint(present)
+        spans = Spans(files, titles, shard_of, offsets, sizes, names, checksums if has_copies else None)
+        if not remote:
+            return spans
+        return RemoteSpans(
+            spans, remote, checksums, np.asarray(pc.list_flatten(shapes.fill_null([0] * 3))).reshape(-1, 3)
+        )
+
     made: dict[str, Column] = {}
     for name in present:
         if name in values:
             made[name] = values[name]
+        elif name == arrow.LISTED:
+            counts, members = arrow.flattened(table[name])
+            made |= arrow.images_field(table[name], counts, images(members, np.repeat(shard_of, counts)))
         elif name in selection.stored or not remote:
-            members, *numbers = table[name].flatten()
-            offsets, sizes, checksums = (np.asarray(each.fill_null(0)) for each in numbers)
-            # A shard holds an image once for each of its captions, and a split must keep those together.
-            spans = Spans(files, titles, shard_of, offsets, sizes, members, checksums if TEXT in present else None)
-            made[name] = RemoteSpans(spans, remote, checksums) if remote else spans
-    return _as_packed(arrow.sample_table(made | values, names), shards, split, skipped)
+            made[name] = images(table[name], shard_of)
+    return _as_packed(selection.table(made | values, names, None, split), shards, split, skipped)
 
 
 def _check_no_split_folders(keys: pa.ChunkedArray, titles: Sequence[str]) -> None:
