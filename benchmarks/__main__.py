@@ -11,13 +11,14 @@ from pathlib import Path
 
 import platformdirs
 
+from benchmarks import chart
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Measure, isolated, measure
 from benchmarks.studies import STUDIES
 from benchmarks.workloads import WORKLOADS, Contenders
 
 
-def compare(name: str, contenders: Contenders, rounds: int, seconds: float) -> None:
+def compare(name: str, contenders: Contenders, rounds: int, seconds: float) -> dict[str, float]:
     results: defaultdict[str, list[Measure]] = defaultdict(list)
     for _ in range(rounds):
         for contender, make in list(contenders.items()):
@@ -31,21 +32,22 @@ def compare(name: str, contenders: Contenders, rounds: int, seconds: float) -> N
     for key, each in medians.items():
         ratios = ", ".join(f"{each.rate / rate:.2f}× {rival}" for rival, rate in rivals.items() if key not in rivals)
         figures = f"{each.rate:>9,.0f} {each.first_epoch:>11,.0f} {each.first_batch:>9.2f} {each.memory:>8,.0f}"
-        print(f"{name:<17} {key:<14} {figures}  {ratios}", flush=True)
+        print(f"{name:<17} {key:<16} {figures}  {ratios}", flush=True)
+    return {key: each.rate for key, each in medians.items()}
 
 
-def run(name: str, inputs: Inputs, arguments: argparse.Namespace) -> None:
+def run(name: str, inputs: Inputs, arguments: argparse.Namespace) -> dict[str, float]:
     with inputs.cleanup:
         if name in STUDIES:
             STUDIES[name](inputs)
-            return
+            return {}
         try:
             contenders = WORKLOADS[name](inputs)
         except ImportError as error:
             print(f"{name} is left out: {error}")
-            return
+            return {}
         contenders = {key: each for key, each in contenders.items() if key.startswith(arguments.only or "")}
-        compare(name, contenders, arguments.rounds, arguments.seconds)
+        return compare(name, contenders, arguments.rounds, arguments.seconds)
 
 
 def main() -> None:
@@ -56,6 +58,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least time of a round's timed epochs")
     parser.add_argument("--only", help="only contenders whose name starts with this")
+    parser.add_argument("--chart", type=Path, help="a picture to draw of the published recipes, with matplotlib")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*WORKLOADS, *STUDIES}:
         parser.error(f"unknown: {', '.join(unknown)}")
@@ -64,10 +67,13 @@ def main() -> None:
     inputs = Inputs(arguments.samples.absolute(), arguments.scratch.absolute())
     os.environ["DATAMODULES_HOME"] = str(inputs.scratch / "home")
 
-    print(f"{'workload':<17} {'loader':<14} samples/s first epoch 1st batch  peak MB  ratios")
-    for name in arguments.names or [*WORKLOADS, *STUDIES]:
-        # Apart, or the next would reuse this one's heap and seem to need less memory.
-        isolated(partial(run, name, inputs, arguments))
+    print(f"{'workload':<17} {'loader':<16} samples/s first epoch 1st batch  peak MB  ratios")
+    # Apart, or the next would reuse this one's heap and seem to need less memory.
+    rates = {
+        name: isolated(partial(run, name, inputs, arguments)) for name in arguments.names or [*WORKLOADS, *STUDIES]
+    }
+    if arguments.chart:
+        chart.draw({name: own for name, own in rates.items() if name in chart.TITLES and own}, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import json
 import shutil
 import tarfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
 from functools import wraps
 from itertools import cycle, islice
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pycocotools.coco import COCO
 
 
 def made_once(make: Callable[["Inputs", Path], None]) -> property:
@@ -53,6 +54,11 @@ class Inputs:
     @made_once
     def imagenet(self, out: Path) -> None:
         _copies(self._files("imagenet-sample/*.JPEG"), 2000, lambda n: out / str(n % 10) / f"{n:05}.jpg")
+
+    @made_once
+    def many_imagenet(self, out: Path) -> None:
+        """Enough batches of 256 for 16 workers."""
+        _copies(self._files("imagenet-sample/*.JPEG"), 48 * 256, lambda n: out / str(n % 10) / f"{n:05}.jpg")
 
     @made_once
     def insects(self, out: Path) -> None:
@@ -138,8 +144,44 @@ class Inputs:
 
     @made_once
     def segmentation(self, out: Path) -> None:
-        _copies(self._files("voc-labelme/JPEGImages/*"), 900, lambda n: out / "images" / f"{n}.jpg")
-        _copies(self._files("voc-labelme/SegmentationClass/*"), 900, lambda n: out / "masks" / f"{n}.png")
+        source = self.samples / "coco-objects"
+        with redirect_stdout(None):
+            coco = COCO(source / "annotations/instances_val2017.json")
+        (out / "drawn").mkdir()
+        for id, image in coco.imgs.items():
+            mask = np.zeros((image["height"], image["width"]), np.uint8)
+            for each in coco.imgToAnns[id]:
+                mask[coco.annToMask(each) > 0] = each["category_id"]
+            Image.fromarray(mask).save(out / "drawn" / Path(image["file_name"]).with_suffix(".png"))
+        masks = sorted((out / "drawn").iterdir())
+        _copies([source / f"val2017/{each.stem}.jpg" for each in masks], 900, lambda n: out / "images" / f"{n}.jpg")
+        _copies(masks, 900, lambda n: out / "masks" / f"{n}.png")
+        shutil.rmtree(out / "drawn")
+
+    def _captions(self) -> list[str]:
+        (file,) = self._files("coco-captions/**/captions*.json")
+        return [each["caption"] for each in json.loads(file.read_text())["annotations"]]
+
+    @made_once
+    def captioned_photos(self, out: Path) -> None:
+        """Of 1.5 to 2.5 megapixels, in five shapes, each cut from another place in the mosaics."""
+        shapes, rows = cycle([(1920, 1280), (1280, 1280), (1200, 1800), (1600, 1200), (1080, 1920)]), []
+        photos = [Image.open(file).convert("RGB") for file in sorted(self.photos.glob("*/*.jpg"))[:8]]
+        for number, (caption, (width, height)) in enumerate(zip((self._captions() * 2)[:320], shapes, strict=False)):
+            left, top = 4 * number, 2 * number
+            photos[number % 8].crop((left, top, left + width, top + height)).save(out / f"{number}.jpg", quality=92)
+            rows.append({"image": str(out.with_suffix("") / f"{number}.jpg"), "text": caption})
+        (out / "captions.json").write_text(json.dumps(rows))
+
+    @made_once
+    def conversations(self, out: Path) -> None:
+        """Three questions and answers about each COCO image, made of captions."""
+        captions, rows = cycle(self._captions()), []
+        for file, _ in labelled(self.coco)[:480]:
+            turns = [("user", 1), ("assistant", 3)] * 3
+            messages = [{"role": role, "content": " ".join(islice(captions, count))} for role, count in turns]
+            rows.append({"images": [str(file)], "messages": messages})
+        (out / "conversations.json").write_text(json.dumps(rows))
 
     @made_once
     def manifests(self, out: Path) -> None:
@@ -160,11 +202,19 @@ class Inputs:
                         archive.addfile(info, io.BytesIO(data))
 
     @made_once
+    def tiny_shards(self, out: Path) -> None:
+        for number, file in enumerate(islice(cycle(self._files("cifar10-jpg/*/*/*.jpg")), 40_000)):
+            with tarfile.open(out / f"{number}.tar", "w") as archive:
+                archive.add(file, "0.jpg")
+
+    @made_once
     def huggingface(self, out: Path) -> None:
         import datasets
 
         files, labels = zip(*labelled(self.imagenet), strict=True)
-        columns = {"image": [{"bytes": file.read_bytes(), "path": None} for file in files], "label": labels}
+        # The cache knows these by their content, so each copy gets an ending of its own.
+        images = [{"bytes": file.read_bytes() + file.name.encode(), "path": None} for file in files]
+        columns = {"image": images, "label": labels}
         datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image()).save_to_disk(str(out))
 
     @made_once

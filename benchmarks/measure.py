@@ -37,13 +37,13 @@ def measure(make: Callable[[], Iterable[Any]], seconds: float) -> Measure:
     before = memory()
     loader = make()
     start = time.perf_counter()
-    sizes = (_size(batch) for batch in loader)
+    sizes = (batch_size(batch) for batch in loader)
     samples = next(sizes)
     first_batch = time.perf_counter() - start
     first_epoch = (samples + sum(sizes)) / (time.perf_counter() - start)
     start, samples = time.perf_counter(), 0
     while time.perf_counter() < start + seconds:
-        samples += sum(map(_size, loader))
+        samples += sum(map(batch_size, loader))
     rate = samples / (time.perf_counter() - start)
     # Reading the memory takes time, so it gets a pass of its own.
     peak = max(memory() for number, _ in enumerate(islice(loader, 9)) if number.bit_count() == 1)
@@ -59,5 +59,7 @@ def memory() -> float:
     return total / 1e6
 
 
-def _size(batch: Any) -> int:
-    return len(batch.get("img", next(iter(batch.values()))) if isinstance(batch, Mapping) else batch[-1])
+def batch_size(batch: Any) -> int:
+    if not isinstance(batch, Mapping):
+        return len(batch[-1])
+    return len(next((batch[name] for name in ("img", "input_ids") if name in batch), next(iter(batch.values()))))

@@ -1,16 +1,21 @@
 """The peers, each set up as its own documentation advises. Each gives an iterable of batches."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
+from torchvision.transforms import v2
 
 from datamodules.system.limits import usable_cores
 
@@ -20,6 +25,22 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def stock(dataset: Any, batch_size: int, shuffle: bool = True, **options: Any) -> DataLoader[Any]:
     return DataLoader(dataset, batch_size, shuffle, num_workers=CORES, persistent_workers=True, **options)
+
+
+def stock_on_tensors(root: Path, transform: Any, batch_size: int) -> Iterable[Any]:
+    """As torchvision advises for speed: its own decoder, and v2's steps on bytes."""
+    return stock(ImageFolder(root, as_v2(transform), loader=partial(decode_image, mode="RGB")), batch_size)
+
+
+def as_v2(step: Any) -> Any:
+    if isinstance(step, v1.Compose):
+        return v2.Compose([as_v2(each) for each in step.transforms])
+    if isinstance(step, v1.ToTensor):
+        return v2.ToDtype(torch.float32, scale=True)
+    if isinstance(step, v1.Lambda):
+        return step
+    kind = getattr(v2, type(step).__name__)
+    return kind(**{name: value for name, value in vars(step).items() if name in inspect.signature(kind).parameters})
 
 
 class Mapped:

@@ -1,5 +1,6 @@
 """Measurements that are not a race between loaders: scale, memory, the GIL, and whole training runs."""
 
+import math
 import os
 import resource
 import statistics
@@ -7,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +19,19 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import datamodules as dms
-from benchmarks import detection, peers, recipes
+from benchmarks import detection, gpu, peers, recipes
 from benchmarks.inputs import Inputs
-from benchmarks.measure import isolated, memory
-from benchmarks.workloads import SMALL, TRAIN
+from benchmarks.measure import batch_size, isolated, memory
+from benchmarks.workloads import TRAIN, WORKLOADS
 from datamodules.app.models import Classifier
-from datamodules.kernel import resample
 from datamodules.tools import check
 
 STUDIES: dict[str, Callable[[Inputs], None]] = {}
+_QUIET: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def study(run: Callable[[Inputs], None]) -> Callable[[Inputs], None]:
@@ -39,7 +42,7 @@ def study(run: Callable[[Inputs], None]) -> Callable[[Inputs], None]:
 def _epoch(loader: Any) -> float:
     """Seconds for each sample."""
     start = time.perf_counter()
-    samples = sum(len(batch[0]) for batch in loader)
+    samples = sum(map(batch_size, loader))
     return (time.perf_counter() - start) / samples
 
 
@@ -103,24 +106,93 @@ def large_folders(inputs: Inputs) -> None:
 
 @study
 def gil(inputs: Inputs) -> None:
-    """All the CPU time of a cached epoch, less the kernel's: an upper bound on the time that holds the GIL."""
+    """All the CPU time of the training process, on every thread: an upper bound on the time that holds its GIL."""
 
-    def outside_the_kernel(root: Path, **options: Any) -> float:
-        loader, render, inside = _loader(root, **options), resample.render, []
-
-        def timed(*arguments: Any) -> None:
-            start = time.thread_time()
-            render(*arguments)
-            inside.append(time.thread_time() - start)
-
+    def microseconds(make: Callable[[], Any]) -> float:
+        loader = make()
         _epoch(loader), _epoch(loader)
-        resample.render, start = timed, time.process_time()
-        samples = sum(len(batch[0]) for _ in range(5) for batch in loader)
-        return (time.process_time() - start - sum(inside)) / samples * 1e6
+        start = time.process_time()
+        samples = sum(map(batch_size, chain(loader, loader)))
+        return (time.process_time() - start) / samples * 1e6
 
-    large = isolated(partial(outside_the_kernel, inputs.imagenet))
-    small = isolated(partial(outside_the_kernel, inputs.small_jpegs, train_transform=SMALL, batch_size=256))
-    print(f"Outside the kernel, cached: {large:.1f} µs an ImageNet sample, {small:.2f} µs a 32×32 sample")
+    for name in ("imagenet", *recipes.NAMES, "small_jpegs", "segmentation", "mosaic", "rt_detr", "sdxl"):
+        contenders = WORKLOADS[name](inputs)
+        uncached, cached = (isolated(partial(microseconds, contenders[key])) for key in ("ours", "ours, cached"))
+        print(f"µs a sample in the training process, {name}: {uncached:.1f} uncached, {cached:.1f} cached", flush=True)
+
+
+@study
+def busy_thread(inputs: Inputs) -> None:
+    """A model that is bound by dispatch on one core, and one worker on another, which the model keeps busy."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+    first_core, second_core, *_ = sorted(os.sched_getaffinity(0))
+
+    def seconds(passes: int, batches: Iterable[Any]) -> float:
+        """For one pass through the model."""
+        start, steps = time.perf_counter(), 0
+        for _ in batches:
+            for _ in range(passes):
+                model(torch.ones(1, 8))
+            steps += 1
+        return (time.perf_counter() - start) / steps / passes
+
+    def speed_kept(make: Callable[[], Any]) -> float:
+        torch.set_num_threads(1)
+        loader = make()
+        _epoch(loader), _epoch(loader)
+        for child in psutil.Process().children():
+            child.cpu_affinity([second_core])
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, [first_core])
+        passes = math.ceil(1.25 * 64 * _epoch(loader) / seconds(100, range(20)))
+        shares = []
+        for _ in range(5):
+            batches = iter(loader)
+            seconds(passes, islice(batches, 3))  # the wait for an epoch's first batch is another matter
+            beside = seconds(passes, islice(batches, 12))
+            del batches
+            time.sleep(0.5)
+            shares.append(seconds(passes, range(12)) / beside)
+        return statistics.median(shares)
+
+    feeds = {
+        "ours": partial(_loader, inputs.imagenet, num_workers=1, cache=False),
+        "ours, cached": partial(_loader, inputs.imagenet, num_workers=1),
+        "stock": lambda: DataLoader(ImageFolder(inputs.imagenet, TRAIN), 64, num_workers=1, persistent_workers=True),
+    }
+    for name, make in feeds.items():
+        print(f"The model keeps {isolated(partial(speed_kept, make)):.0%} of its speed beside {name}", flush=True)
+
+
+@study
+def short_runs(inputs: Inputs) -> None:
+    """Whole fits under the default cache, against cache=False."""
+
+    def seconds(epochs: int, cache: Any) -> float:
+        data = dms.ImageFolderDataModule(inputs.imagenet, batch_size=64, cache=cache)
+        data.first_batch()
+        start = time.perf_counter()
+        lightning.Trainer(max_epochs=epochs, **_QUIET).fit(Probe(), data)
+        return time.perf_counter() - start
+
+    for epochs in (1, 2, 5):
+        rounds = [[isolated(partial(seconds, epochs, cache)) for cache in ("auto", False)] for _ in range(3)]
+        default, without = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{epochs} epochs: {default:.1f} s by default, {without:.1f} s with cache=False", flush=True)
+
+
+@study
+def many_shards(inputs: Inputs) -> None:
+    def seconds(pattern: str, home: str) -> float:
+        os.environ["DATAMODULES_HOME"], start = home, time.perf_counter()
+        dms.WebDatasetDataModule(pattern).setup()
+        return time.perf_counter() - start
+
+    for count in (4_000, 40_000):
+        pattern = f"{inputs.tiny_shards}/{{0..{count - 1}}}.tar"
+        with tempfile.TemporaryDirectory(dir=inputs.scratch) as home:
+            first, later = (isolated(partial(seconds, pattern, home)) for _ in range(2))
+        print(f"{count:,} shards: first setup {first:.1f} s, later {later:.1f} s", flush=True)
 
 
 @study
@@ -206,6 +278,8 @@ class Probe(lightning.LightningModule):
     def training_step(self, batch: Any) -> Any:
         return torch.nn.functional.cross_entropy(self.head(batch[0][..., ::32, ::32].flatten(1)), batch[1])
 
+    validation_step = training_step
+
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), 0.01)
 
@@ -222,6 +296,9 @@ def end_to_end(inputs: Inputs) -> None:
         print(f"train.py, {name}: {time.perf_counter() - start:.1f} s", flush=True)
 
 
+study(gpu.resnet50)
+
+
 @study
 def accuracy(inputs: Inputs) -> None:
     """A small CNN on CIFAR-10's sample under the DeiT recipe, with several seeds, fused and not."""
@@ -230,8 +307,7 @@ def accuracy(inputs: Inputs) -> None:
         lightning.seed_everything(seed, verbose=False)
         options = {"train_transform": recipes.deit(32), "batch_size": 50, "val_split": 0, "fuse": fuse}
         data, model = dms.ImageFolderDataModule(inputs.samples / "cifar10-jpg", **options), Classifier(10)
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(max_epochs=40, enable_model_summary=False, **quiet)
+        trainer = lightning.Trainer(max_epochs=40, **_QUIET)
         trainer.fit(model, data)
         return float(trainer.test(model, data, verbose=False)[0]["test/accuracy"])
 

@@ -13,13 +13,13 @@ from torchvision.datasets import MNIST, ImageFolder
 from torchvision.transforms import v2
 
 import datamodules as dms
-from benchmarks import detection, peers, recipes
-from benchmarks.inputs import Inputs
+from benchmarks import detection, generative, peers, recipes
+from benchmarks.inputs import Inputs, labelled
 from benchmarks.peers import MEAN, STD
 from benchmarks.s3 import distant_bucket
 from datamodules.collate import Mix
 from tests.servers import s3_options
-from tests.tiny import clip_processor
+from tests.tiny import clip_processor, tokenizer
 
 Contenders = dict[str, Callable[[], Iterable[Any]]]
 
@@ -47,14 +47,20 @@ def ours(module: Any, *arguments: Any, batch_size: int = 64, **options: Any) -> 
 
 def folder(root: Path, transform: Any, batch_size: int = 64) -> Contenders:
     contenders = ours(dms.ImageFolderDataModule, root, train_transform=transform, batch_size=batch_size)
-    return contenders | {"stock": lambda: peers.stock(ImageFolder(root, transform), batch_size)}
+    contenders["stock"] = lambda: peers.stock(ImageFolder(root, transform), batch_size)
+    if all(type(step).__module__ == v1.Compose.__module__ for step in getattr(transform, "transforms", [None])):
+        contenders["stock, tensors"] = partial(peers.stock_on_tensors, root, transform, batch_size)
+    return contenders
 
 
 @workload
 def imagenet(inputs: Inputs) -> Contenders:
     root = inputs.imagenet
     ffcv = partial(peers.ffcv, root, inputs.scratch / "imagenet.beton", 64)
-    return folder(root, TRAIN) | {"DALI": partial(peers.Dali, root, 64), "FFCV": ffcv}
+    contenders = folder(root, TRAIN)
+    # As much as ImageNet has for each image on a machine of 24 GB.
+    contenders["ours, 4.7 KB"] = partial(contenders["ours, cached"], cache=4700 * len(labelled(root)))
+    return contenders | {"DALI": partial(peers.Dali, root, 64), "FFCV": ffcv}
 
 
 def published(name: str, inputs: Inputs) -> Contenders:
@@ -157,7 +163,8 @@ def rt_detr(inputs: Inputs) -> Contenders:
     root = inputs.objects
     contenders = ours(dms.DetectionDataModule, root / "objects.json", train_transform=detection.rt_detr(), batch_size=8)
     return contenders | {
-        name: partial(detection.coco_detection, root, 8, name == "on tensors") for name in ("on PIL", "on tensors")
+        name: partial(detection.coco_detection, root, 8, name == "stock, tensors")
+        for name in ("stock", "stock, tensors")
     }
 
 
@@ -166,8 +173,34 @@ def mosaic(inputs: Inputs) -> Contenders:
     root, options = inputs.objects, {"train_transform": detection.mosaic(), "target_format": "yolo", "batch_size": 16}
     contenders = ours(dms.DetectionDataModule, root / "images", **options)
     return contenders | {
-        name: partial(detection.ultralytics, root, 16, "RAM" in name) for name in ("Ultralytics", "in RAM")
+        name: partial(detection.ultralytics, root, 16, "RAM" in name) for name in ("Ultralytics", "Ultralytics, RAM")
     }
+
+
+@workload
+def sdxl(inputs: Inputs) -> Contenders:
+    file, tokenizers = inputs.captioned_photos / "captions.json", [tokenizer(77), tokenizer(77)]
+    contenders = ours(
+        dms.ManifestDataModule,
+        file,
+        batch_size=4,
+        buckets=True,
+        image_size=generative.SDXL_SIDE,
+        train_transform=[v1.RandomHorizontalFlip(), *generative.SDXL_FLOATS],
+        extra_fields=["original_size", "crop_top_left"],
+        tokenizer=tokenizers,
+    )
+    return contenders | {"diffusers": partial(generative.diffusers_sdxl, file, tokenizers, 4)}
+
+
+def conversations(family: str, inputs: Inputs) -> Contenders:
+    file = inputs.conversations / "conversations.json"
+    processor = generative.chat_processor(family, file)
+    contenders = ours(dms.VisionLanguageDataModule, file, processor=processor, batch_size=8)
+    return contenders | {"TRL": partial(generative.trl, file, processor, 8)}
+
+
+WORKLOADS |= {family: partial(conversations, family) for family in ("llava", "qwen2_vl")}
 
 
 @workload

@@ -1,5 +1,6 @@
 """Real servers on loopback: plain HTTP that can be slow or drop connections, and S3."""
 
+import math
 import re
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import repeat
 from urllib.parse import parse_qs, unquote, urlparse
 
 
@@ -20,6 +22,8 @@ class _Files(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         time.sleep(server.delay)
+        if self._misbehaves(next(server.faults, None)):
+            return
         url = urlparse(self.path)
         path = server.root / (parse_qs(url.query).get("file", [unquote(url.path)])[0]).lstrip("/")
         if not path.is_file():
@@ -28,6 +32,9 @@ class _Files(BaseHTTPRequestHandler):
         data = path.read_bytes()
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             data = data[int(asked[1]) : int(asked[2]) + 1 if asked[2] else None]
+        if asked and int(asked[1]) >= server.down_from:
+            self._misbehaves((503, "0"))
+            return
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", str(len(data)))
         if server.tags:
@@ -41,20 +48,39 @@ class _Files(BaseHTTPRequestHandler):
             self.wfile.write(data[: len(data) // 2] if drop else data)
             self.close_connection = drop
 
+    def _misbehaves(self, fault):
+        if fault == "silence":
+            self.rfile.read(1)  # until the client hangs up
+        elif isinstance(fault, tuple):
+            self.send_response(fault[0])
+            self.send_header("Retry-After", fault[1])
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+        self.close_connection |= fault in ("silence", "hang up")
+        return fault is not None
+
     def log_message(self, *arguments):
         pass
 
 
 @contextmanager
-def http_server(root, delay=0.0, drop_every=0, tags=True):
-    """Serves a folder, by path or `?file=`. It counts `requests` and bytes `sent`, and cuts off every so many."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
-        vars(server).update(root=root, delay=delay, drop_every=drop_every, tags=tags, requests=0, sent=0)
+def http_server(root, delay=0.0, drop_every=0, tags=True, port=0):
+    """Serves a folder, by path or `?file=`. It counts `requests` and bytes `sent`, and cuts off every so many.
+
+    Each request takes the next of its `faults`: "silence", "hang up", or a status with its Retry-After. Ranges
+    that start past `down_from` always fail.
+    """
+    with ThreadingHTTPServer(("127.0.0.1", port), _Files) as server:
+        vars(server).update(
+            root=root, delay=delay, drop_every=drop_every, tags=tags, requests=0, sent=0, faults=iter(())
+        )
+        server.down_from = math.inf
         server.counting, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
+            server.faults = repeat("hang up")  # on the connections that are still open
             server.shutdown()
 
 

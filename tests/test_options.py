@@ -31,7 +31,7 @@ from tests.training import Recorder, SaveAfter, fit
         ({"train_transform": {"size": 3}}, "_target_"),
         ({"as_tuple": ["image", "lable"]}, "Did you mean 'label'"),
         ({"rename": {"image": "label"}}, "two fields one key"),
-        ({"prompt_dropout": 0.1}, "need a text field"),
+        ({"prompt_dropout": 0.1}, "needs a text field"),
         ({"normalize_on_device": True, "target_transform": abs}, "fully fused"),
     ],
 )

@@ -15,7 +15,7 @@ from datamodules.cache import folder as cache_folder
 from datamodules.errors import OptionError
 from datamodules.modules.base import DataModule
 from datamodules.options import cache_limit
-from datamodules.sources import index
+from datamodules.sources import index_folder
 from datamodules.sources.listing import existing_folder
 from datamodules.system.files import absolute, replacing
 
@@ -120,10 +120,10 @@ def _cache(arguments: Arguments) -> None:
     """List or clear what is kept on disk between runs."""
     verb = "deleted" if arguments.clear else "holds"
     if arguments.folder is None:
-        size = index.size()
-        if arguments.clear and not index.clear():
+        size = index_folder.size()
+        if arguments.clear and not index_folder.clear():
             verb = "a job is using it, so kept"
-        print(f"{index.folder()}: {verb} {size / 1e6:,.1f} MB of indexes")
+        print(f"{index_folder.folder()}: {verb} {size / 1e6:,.1f} MB of indexes")
         return
     folder = existing_folder(arguments.folder)
     entries = cache_folder.clear(folder) if arguments.clear else cache_folder.entries(folder)

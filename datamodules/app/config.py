@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from datamodules.errors import DataModulesError, OptionError
-from datamodules.system.storage import without_secrets
+from datamodules.system.retry import without_secrets
 
 RUN_FOLDER = "DATAMODULES_RUN_FOLDER"  # tells the ranks that Lightning launches
 

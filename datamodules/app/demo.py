@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from datamodules.modules.image_folder import ImageFolderDataModule
-from datamodules.sources import index
+from datamodules.sources import index_folder
 from datamodules.system.files import PathLike, absolute, replacing
 from datamodules.system.progress import track
 
@@ -32,7 +32,7 @@ class DemoDataModule(ImageFolderDataModule):
     root: PathLike = ""
 
     def __post_init__(self) -> None:
-        self.root = self.root or index.home() / "demo"
+        self.root = self.root or index_folder.home() / "demo"
         super().__post_init__()
 
     def prepare_data(self) -> None:

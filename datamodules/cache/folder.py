@@ -51,19 +51,39 @@ def open_file(folder: Path, name: str, contents: str) -> MappedFile:
     return file
 
 
+@contextmanager
+def alone_with(file: MappedFile) -> Iterator[bool]:
+    """Whether no other job has the file open. If so, none can open it meanwhile."""
+    try:
+        fcntl.flock(file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_alone = True
+    except BlockingIOError:
+        is_alone = False
+    try:
+        yield is_alone
+    finally:
+        fcntl.flock(file.descriptor, fcntl.LOCK_SH)
+
+
 def lock_path(folder: Path, name: str) -> str:
     """What writers lock, since the lock on the pixels themselves says that they are in use."""
     return str(folder / f"{name}{_NOTE}")
 
 
+def automatic_limit(folder: Path) -> int:
+    """A quarter of what the disk would have free without the caches."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return (shutil.disk_usage(folder).free + sum(entry.size for entry in entries(folder))) // 4
+
+
 def make_room(folder: Path, limit: int | None, growth: int, file: MappedFile, size: int) -> bool:
-    """Grow the file, deleting idle caches as needed. With no limit, the folder may take a quarter of the free disk."""
+    """Grow the file, deleting idle caches as needed."""
     if size <= file.size:
         return True
     with _locked(folder):
         present = entries(folder)
         total = sum(entry.size for entry in present)
-        most = (shutil.disk_usage(folder).free + total) // 4 if limit is None else limit
+        most = automatic_limit(folder) if limit is None else limit
         most -= sum(len(entry.contents) for entry in present)
         others = total - file.size
         for entry in present:

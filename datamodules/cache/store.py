@@ -9,8 +9,9 @@ has one writer at a time, cannot be used across a fork, and cannot give memory b
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import numpy.typing as npt
@@ -20,16 +21,20 @@ from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.geometry import Indices
 from datamodules.kernel.picture import LAYOUT_WIDTH, Picture
+from datamodules.system.progress import track
 from datamodules.system.shared_memory import MappedFile
 
-VERSION = 2
+VERSION = 3
 
 _END, _FLOOR = 0, 8  # the header: where the next record goes, and where released memory begins (0 for nowhere)
+_WAS_FULL, _UNUSED_BEFORE = 16, 24  # times: when a record last found no room, and before which a last use is too old
 _SLOTS = 4096
 _WORD = struct.Struct("q")
-_HEAD = struct.Struct(f"16sQ{LAYOUT_WIDTH}q")  # key, checksum, layout
-_LAYOUT_WORDS = 3 + np.arange(LAYOUT_WIDTH)
+_HEAD = struct.Struct(f"16sQq{LAYOUT_WIDTH}q")  # key, checksum, time of last use, layout
+_LAST_USE = 24
+_LAYOUT_WORDS = 4 + np.arange(LAYOUT_WIDTH)
 _PROBES = 32
+_WORTH_COMPACTING = 0.05  # of the records, dead
 _ALIGNMENT = 32
 
 
@@ -58,8 +63,7 @@ class Store:
         with self._locked():
             size = _aligned(self.file.size, _WORD.size)
             self.file.grow(size)
-            slots = self.file.view(size)[_SLOTS : _SLOTS + _WORD.size * self._slots].view(np.int64)
-            if (last := int(slots.max(initial=0))) and last >= self._word(_END):
+            if (last := int(self._slot_words().max(initial=0))) and last >= self._word(_END):
                 end = max(size, _SLOTS + _WORD.size * self._slots, min(last, 2 * size) + _HEAD.size)
                 self.file.write(_END, _WORD.pack(_aligned(end)))
 
@@ -71,9 +75,12 @@ class Store:
                 break
             head = os.pread(self.file.descriptor, _HEAD.size, offset)
             if len(head) == _HEAD.size and head.startswith(key):
-                _, checksum, *layout = _HEAD.unpack(head)
+                _, checksum, _, *layout = _HEAD.unpack(head)
                 length = layout[resample.STORED_HEIGHT] * layout[resample.STORED_WIDTH] * layout[resample.CHANNELS]
-                if not on_disk or checksum == _checksum(layout, self._pixels(offset + _HEAD.size, length)):
+                if not on_disk:
+                    return offset
+                if checksum == _checksum(key, layout, self._pixels(offset + _HEAD.size, length)):
+                    self._note_time(offset + _LAST_USE)
                     return offset
         return 0
 
@@ -83,6 +90,7 @@ class Store:
             offset = self._word(_END) or _SLOTS + _WORD.size * self._slots
             end = offset + _HEAD.size + _aligned(picture.pixels.size)
             if self.floor or not self._make_room(self.file, end):
+                self._note_time(_WAS_FULL)
                 return 0
             self.file.write(_END, _WORD.pack(end))
         layout = picture.layout(offset + _HEAD.size)
@@ -90,11 +98,36 @@ class Store:
             self.file.write(offset + _HEAD.size, picture.pixels)
         else:  # the system lets only one thread at a time write to a file, but all of them fill its mapping
             self._pixels(offset + _HEAD.size, picture.pixels.size)[:] = picture.pixels.reshape(-1)
-        self.file.write(offset, _HEAD.pack(key, _checksum(layout, picture.pixels) if on_disk else 0, *layout))
+        checksum = _checksum(key, layout, picture.pixels) if on_disk else 0
+        self.file.write(offset, _HEAD.pack(key, checksum, time.time_ns(), *layout))
         with self._locked():
             if free := next((slot for slot in self._probe(key) if not self._word(slot)), None):
                 self.file.write(free, _WORD.pack(offset))
+            else:
+                self._note_time(_WAS_FULL)
         return offset
+
+    def condemn_unused(self, since: int) -> None:
+        """If room has run out since that time, what was not used since then is for `compact` to drop."""
+        if self._word(_WAS_FULL) >= since:
+            self.file.write(_UNUSED_BEFORE, _WORD.pack(since))
+
+    def compact(self) -> None:
+        """Move the records that are still in use to the front. No other process may have the file open."""
+        if not (since := self._word(_UNUSED_BEFORE)):
+            return
+        self.file.write(_UNUSED_BEFORE, _WORD.pack(0))
+        offsets = np.sort(self._slot_words()[self._slot_words() > 0]).tolist()
+        live = [offset for offset in offsets if self._word(offset + _LAST_USE) >= since]
+        if len(live) > (1 - _WORTH_COMPACTING) * len(offsets):
+            return
+        keys = [os.pread(self.file.descriptor, 16, offset) for offset in live]
+        whole = [(key, offset) for key, offset in zip(keys, live, strict=True) if self.find(key, True) == offset]
+        self.file.write(_SLOTS, bytes(_WORD.size * self._slots))
+        self.file.write(_END, _WORD.pack(0))
+        for key, offset in track(whole, "Compacting the cache"):
+            if picture := self.picture(offset):
+                self.put(key, picture._replace(pixels=picture.pixels.copy()), on_disk=True)
 
     def locate(self, offsets: Indices) -> tuple[Bytes, Indices, npt.NDArray[np.bool_]]:
         """The memory, the records' layouts, and which offsets do hold a record."""
@@ -108,7 +141,7 @@ class Store:
 
     def picture(self, offset: int) -> Picture | None:
         head = _HEAD.unpack_from(self.file.view(offset + _HEAD.size).data, offset)
-        start, rows, columns, channels, height, width, reduction, _, _, original_height, original_width = head[2:]
+        start, rows, columns, channels, height, width, reduction, _, _, original_height, original_width = head[3:]
         length = rows * columns * channels
         if not length or 0 < self.floor < start + length:
             return None
@@ -121,6 +154,14 @@ class Store:
             floor = max(min(size, self.used), _SLOTS + _WORD.size * self._slots)
             self.file.write(_FLOOR, _WORD.pack(floor))
             self.file.release(floor)
+
+    def _slot_words(self) -> Indices:
+        return self.file.view(self.file.size)[_SLOTS : _SLOTS + _WORD.size * self._slots].view(np.int64)
+
+    def _note_time(self, offset: int) -> None:
+        with suppress(OSError):  # on a full disk
+            if offset < self.file.size:
+                self.file.write(offset, _WORD.pack(time.time_ns()))
 
     def _pixels(self, start: int, length: int) -> Bytes:
         return self.file.view(start + length)[start : start + length]
@@ -148,7 +189,7 @@ def _aligned(size: int, to: int = _ALIGNMENT) -> int:
     return -(-size // to) * to
 
 
-def _checksum(layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:
+def _checksum(key: bytes, layout: tuple[int, ...] | list[int], pixels: Bytes) -> int:
     return xxhash.xxh3_64_intdigest(
-        pixels.data, seed=xxhash.xxh3_64_intdigest(struct.pack(f"{LAYOUT_WIDTH}q", *layout))
+        pixels.data, seed=xxhash.xxh3_64_intdigest(key + struct.pack(f"{LAYOUT_WIDTH}q", *layout))
     )

@@ -8,6 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from datamodules.decode import png
 from datamodules.decode.jpeg import Jpeg
+from datamodules.decode.jpeg_crop import NO_MARKS, Marks
 from datamodules.decode.levels import BY_LOADER, PixelRange, to_rgb
 from datamodules.decode.orientation import exif_orientation, stored_box, upright, upright_box, upright_size
 from datamodules.errors import DataError
@@ -17,6 +18,7 @@ from datamodules.options import Options
 MAX_JPEG_PIXELS = 300_000_000  # other formats have Pillow's limit, 179 million unless the user raised it
 
 _WORTH_CROPPING = 4 << 10  # bytes; a smaller file is decoded whole in less time than finding its crop takes
+_WORTH_AN_INDEX = 16 << 10
 
 # Given an image's size, how much smaller it may be decoded; given that too, which part of it is needed.
 Reduction = Callable[[Size], int]
@@ -46,14 +48,19 @@ _PLAIN = ImageFormat()
 
 
 def decode(
-    data: bytes, reduction: Reduction | None = None, needed: Needed | None = None, format: ImageFormat = _PLAIN
+    data: bytes,
+    reduction: Reduction | None = None,
+    needed: Needed | None = None,
+    format: ImageFormat = _PLAIN,
+    marks: Marks = NO_MARKS,
 ) -> Picture:
+    """`marks` are the file's seek index, which this uses and adds to."""
     jpeg = Jpeg.parse(data)
     if jpeg and jpeg.height * jpeg.width > MAX_JPEG_PIXELS:
         raise DataError(f"{jpeg.width}×{jpeg.height} is past the limit of {MAX_JPEG_PIXELS:,} pixels")
     if jpeg and jpeg.whole:
         try:
-            return _decode_jpeg(jpeg, jpeg.orientation if format.turns else 1, reduction, needed)
+            return _decode_jpeg(jpeg, jpeg.orientation if format.turns else 1, reduction, needed, marks)
         except ValueError:
             pass  # Pillow reads rare kinds of subsampling, and words the error for the rest.
     if (pixels := png.decode_png(data, (png.RGB, png.RGBA, png.GREY))) is not None:
@@ -62,7 +69,7 @@ def decode(
     return Picture.of(upright(to_rgb(image, format.pixel_range), orientation_of(image) if format.turns else 1))
 
 
-def _decode_jpeg(jpeg: Jpeg, turn: int, reduction: Reduction | None, needed: Needed | None) -> Picture:
+def _decode_jpeg(jpeg: Jpeg, turn: int, reduction: Reduction | None, needed: Needed | None, marks: Marks) -> Picture:
     size = upright_size(jpeg.height, jpeg.width, turn)
     factor = reduction(size) if reduction else 1
     # A partial last block would end up first in a turned image, and shift it.
@@ -70,9 +77,15 @@ def _decode_jpeg(jpeg: Jpeg, turn: int, reduction: Reduction | None, needed: Nee
         factor //= 2
     box = needed(size, factor) if needed and len(jpeg.data) > _WORTH_CROPPING else None
     reduced = size[0] // factor, size[1] // factor
-    pixels, top, left = jpeg.decode(factor, box and stored_box(box, reduced, turn))
+    pixels, top, left = jpeg.decode(factor, box and stored_box(box, reduced, turn), marks)
     part = upright_box((top, left, top + pixels.shape[0], left + pixels.shape[1]), reduced, turn)
     return Picture(upright(pixels, turn), size, factor, size, part[:2])
+
+
+def seekable_size(data: bytes) -> Size | None:
+    """The stored size of a JPEG that a seek index is of use to."""
+    jpeg = Jpeg.parse(data) if len(data) >= _WORTH_AN_INDEX else None
+    return (jpeg.height, jpeg.width) if jpeg and not jpeg.progressive else None
 
 
 def image_size(data: bytes, format: ImageFormat = _PLAIN) -> Size:

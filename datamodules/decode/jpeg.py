@@ -9,6 +9,7 @@ import simplejpeg
 
 from datamodules.decode import jpeg_crop
 from datamodules.decode.huffman import FIRST_AC, ZIGZAG, Shorts
+from datamodules.decode.jpeg_crop import NO_MARKS, Marks
 from datamodules.decode.jpeg_markers import (
     HUFFMAN_TABLES,
     QUANTIZATION_TABLES,
@@ -81,15 +82,15 @@ class Jpeg(NamedTuple):
         one_scan = not self.progressive and self.data[self.scan_at + 4] == self.data[self.height_at + 4]
         return ends_cleanly(np.frombuffer(self.data, np.uint8), self.scan_at, one_scan)
 
-    def decode(self, reduction: int, box: Box | None = None) -> tuple[Pixels, int, int]:
+    def decode(self, reduction: int, box: Box | None = None, marks: Marks = NO_MARKS) -> tuple[Pixels, int, int]:
         """RGB at 1/`reduction` scale, and its top and left in the whole. Only the box, if any, is sure to be right."""
         height, width = -(-self.height // reduction), -(-self.width // reduction)
         box = (box[0], box[1] & ~1, min(box[2], height), min(box[3], width)) if box else (0, 0, height, width)
-        if width >= _NARROWEST and (pixels := self._box(box, reduction)) is not None:
+        if width >= _NARROWEST and (pixels := self._box(box, reduction, marks)) is not None:
             return pixels, box[0], box[1]
         return self._down_to(box[2], reduction), 0, 0
 
-    def _box(self, box: Box, reduction: int) -> Pixels | None:
+    def _box(self, box: Box, reduction: int, marks: Marks = NO_MARKS) -> Pixels | None:
         """None for a file of a rarer kind, or a doubtful one."""
         data = self.data
         if (
@@ -109,7 +110,7 @@ class Jpeg(NamedTuple):
             return None
         scan, codes = np.frombuffer(data, np.uint8, offset=start), np.frombuffer(self.huffman_tables, np.uint8)
         pixels = jpeg_crop.decode_box(
-            scan, codes, steps, blocks, self.restart_interval, self.height, self.width, reduction, box
+            scan, codes, steps, blocks, self.restart_interval, self.height, self.width, reduction, box, marks
         )
         return pixels if len(pixels) else None
 

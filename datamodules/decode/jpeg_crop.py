@@ -5,6 +5,7 @@ last row. Stepping over them costs far less. A unit is JPEG's MCU: the blocks th
 """
 
 import numpy as np
+import numpy.typing as npt
 
 from datamodules.decode.chroma import (
     ACROSS,
@@ -32,6 +33,13 @@ from datamodules.system.jit import inline, inner, jit
 # The columns of `blocks`, which has a row for each block of a unit: ROW and COLUMN are its place in the unit.
 COMPONENT, DC_TABLE, AC_TABLE, ROW, COLUMN = range(5)
 
+# A seek index. Each mark stands for a unit, at even steps: its position in bits, then the three DC values before it. It
+# is one word, so that no other process meets half of one, and 0 until a decode has passed that way.
+Marks = npt.NDArray[np.uint64]
+NO_MARKS: Marks = np.zeros(0, np.uint64)
+_LEVEL_BITS, _POSITION_BITS = 12, 27
+_LEVEL_BIAS = 1 << _LEVEL_BITS - 1
+
 
 @jit(nogil=True)
 def decode_box(
@@ -44,6 +52,7 @@ def decode_box(
     width: int,
     reduction: int,
     box: tuple[int, ...],
+    marks: Marks,
 ) -> Pixels:
     """RGB within `box` of the reduced image: top, an even left, bottom, right. Empty if anything is doubtful.
 
@@ -70,7 +79,8 @@ def decode_box(
         planes[component, DOWN], planes[component, ACROSS] = down * side // rows, across * side // columns
         size += planes[component, ROWS] * planes[component, PITCH]
     memory = np.empty(size + LANES, np.uint8)
-    units = (top, left, bottom, right), -(-width // (8 * across))
+    grid = -(-height // (8 * down)), -(-width // (8 * across))
+    units = (top, left, bottom, right), grid, marks
     if not _read_units(scan, tables, steps, blocks, interval, *units, (side, chroma_side), planes, memory):
         return memory[:0].reshape(0, 0, 3)
     return to_rgb(memory, planes, box, side > 1)
@@ -89,13 +99,15 @@ def _read_units(
     blocks: Indices,
     interval: int,
     box: tuple[int, ...],
-    across: int,
+    grid: tuple[int, int],
+    marks: Marks,
     sides: tuple[int, int],
     planes: Indices,
     memory: Bytes,
 ) -> bool:
-    """Fill the planes with the units within `box`, of `across` to a row. False if they, or any before, are damaged."""
+    """Fill the planes with the units within `box` of the `grid`. False if they, or any before, are damaged."""
     top, left, bottom, right = box
+    across, spacing = grid[1], grid[0] * grid[1] // max(1, len(marks)) + 1
     interval = interval or across * bottom
     stream, bounds = unstuffed(scan, -(-across * bottom // interval))
     codes, jumps, strides = read_tables(tables)
@@ -106,9 +118,24 @@ def _read_units(
     for number in range(len(bounds) - 1):
         position, limit = 8 * bounds[number], 8 * bounds[number + 1]
         levels[0] = levels[1] = levels[2] = 0
-        row, column = divmod(number * interval, across)
-        for _ in range(number * interval, _end_within(box, across, (number + 1) * interval)):
+        unit, end = number * interval, _end_within(box, across, (number + 1) * interval)
+        row, column = unit // across, unit % across
+        mark, may_seek = -(-unit // spacing), len(marks) > 0
+        while unit < end:
             wanted = row >= top and left <= column < right
+            if may_seek and not wanted:
+                next_wanted = max(top, row + (column >= right)) * across + left
+                known = _last_known(marks, next_wanted // spacing, unit // spacing)
+                if known:
+                    position = _from_mark(marks[known], levels)
+                    unit, mark = known * spacing, known
+                    row, column = unit // across, unit % across
+                    wanted = unit == next_wanted
+            may_seek = wanted and len(marks) > 0
+            if unit == mark * spacing and mark < len(marks):
+                marks[mark] = _as_mark(position, levels)
+                mark += 1
+            unit += 1
             for block in range(len(blocks)):
                 component, bits = np.uint64(blocks[block, COMPONENT]), bits_at(stream, position)
                 code = code_at(codes, blocks[block, DC_TABLE], bits)
@@ -131,6 +158,33 @@ def _read_units(
                 return False
             row, column = (row + 1, 0) if column + 1 == across else (row, column + 1)
     return True
+
+
+@inline()
+def _last_known(marks: Marks, last: int, after: int) -> int:
+    while last > after and not marks[last]:
+        last -= 1
+    return last if last > after else 0
+
+
+@inline()
+def _as_mark(position: int, levels: Indices) -> int:
+    """0 if the values do not fit."""
+    mark, excess = position, position >> _POSITION_BITS
+    for component in range(3):
+        level = levels[component] + _LEVEL_BIAS
+        mark, excess = mark << _LEVEL_BITS | level, excess | level >> _LEVEL_BITS
+    return 0 if excess else mark
+
+
+@inline()
+def _from_mark(mark: np.uint64, levels: Indices) -> int:
+    """Sets the levels, and gives the position."""
+    rest = np.int64(mark)
+    for component in range(2, -1, -1):
+        levels[component] = (rest & (1 << _LEVEL_BITS) - 1) - _LEVEL_BIAS
+        rest >>= _LEVEL_BITS
+    return int(rest)
 
 
 @inner()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from lightning.fabric.utilities.data import sized_len
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
@@ -50,7 +51,12 @@ class Trainer(transformers.Trainer):
         self.add_callback(_Saver(data))
 
     def get_train_dataloader(self) -> AccelerateLoader:
-        return self._loader("train")
+        loader, args = self._loader("train"), self.args
+        if args.max_steps <= 0:
+            loader.loader.planned_passes = args.num_train_epochs
+        elif steps := sized_len(loader):
+            loader.loader.planned_passes = args.max_steps * args.gradient_accumulation_steps / steps
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> AccelerateLoader:
         sets = self.eval_dataset if isinstance(self.eval_dataset, Mapping) else {}

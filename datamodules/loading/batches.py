@@ -97,7 +97,7 @@ class BatchMaker:
             return loaded.columns
         good, slots, bad = [loaded.columns], [loaded.slots], np.array(list(loaded.failures))
         for attempt in range(MOST_IN_A_ROW - 1):
-            again = Task(task.replacing(bad, attempt), task.seeds[bad], task.bucket, epoch=task.epoch)
+            again = Task(task.replacing(bad, attempt), task.seeds[bad], task.bucket, progress=task.progress)
             loaded = samples.load(again, workspace)
             failures += loaded.failures.values()
             good.append(loaded.columns)

@@ -1,11 +1,12 @@
 """What a module's loaders have in common: the ranks, the seed, the cache, and the record of skipped samples."""
 
 import itertools
+import math
 import os
 import uuid
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,9 +16,13 @@ import torch.distributed as dist
 from datamodules.cache.pixels import CacheConfig, PixelCache, open_cache
 from datamodules.errors import DataError
 from datamodules.loading.config import LoaderConfig
-from datamodules.system.limits import usable_cores
+from datamodules.system.limits import available_memory, most_descriptors, usable_cores
 from datamodules.table.skipped import Skipped
+from datamodules.workers.runner import SharedWorkers
 from datamodules.workers.workspace import Pinned
+
+_WORKER_BYTES = 128 << 20  # that a process has for itself, besides its batches
+_WORKER_DESCRIPTORS = 4
 
 # The ranks of a launch open theirs in the same order, which tells one module's from another's.
 _shared_caches: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -68,6 +73,8 @@ class RunContext:
         self.skipped = Skipped()
         self.has_trained = False  # on the data as it was last read
         self.loaders: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.passes: Counter[tuple[str, bool]] = Counter()  # that have ended, by split and whether they trained
+        self._workers: weakref.WeakValueDictionary[str, SharedWorkers] = weakref.WeakValueDictionary()
         self._agreement: _Agreement | None = None
         self._cache: tuple[tuple[CacheConfig, bool], PixelCache | None] | None = None
 
@@ -115,10 +122,24 @@ class RunContext:
         self._agreement.claimed.add(split)
         return f"{self._agreement.name} {split}"
 
-    def workers(self, config: LoaderConfig) -> int:
+    def workers(self, config: LoaderConfig, batch_bytes: int | None) -> int:
+        """`batch_bytes` is given if they are processes, each of which has several batches and descriptors."""
         if config.num_workers != "auto":
             return int(config.num_workers)
-        return usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", self._processes_here(config))))
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", self._processes_here(config)))
+        if batch_bytes is None:
+            return usable_cores(ranks_here)
+        each_needs = _WORKER_BYTES + (config.prefetch_factor + 2) * batch_bytes
+        by_memory = available_memory() // 2 // ranks_here // each_needs
+        return max(1, min(usable_cores(ranks_here), by_memory, most_descriptors() // 2 // _WORKER_DESCRIPTORS))
+
+    def shared_workers(self, start_method: str | None) -> SharedWorkers | None:
+        """Processes serve all of a module's loaders."""
+        return self._workers.setdefault(start_method, SharedWorkers()) if start_method else None
+
+    def passes_left(self, loader: Sized, config: LoaderConfig, is_habitual: bool) -> float:
+        """After the one that begins now. `is_habitual` says whether such a loader is as a rule used again."""
+        return math.inf if is_habitual else 0
 
     @property
     def device(self) -> torch.device:
@@ -156,7 +177,7 @@ class RunContext:
         return min(self.ranks(config).size, torch.cuda.device_count() or 1 << 30)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None, "loaders": None}
+        return {**self.__dict__, "_cache": None, "loaders": None, "_workers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, loaders=weakref.WeakSet())
+        self.__dict__.update(state, loaders=weakref.WeakSet(), _workers=weakref.WeakValueDictionary())

@@ -10,7 +10,8 @@ import torch
 
 from datamodules.kernel.passes import render_all
 from datamodules.kernel.picture import Size, check_alignable
-from datamodules.loading.reader import Format, Frame, ImageReader, Located, Opened, OtherSizeError
+from datamodules.loading.kept import Located, Progress
+from datamodules.loading.reader import Format, Frame, ImageReader, Opened, OtherSizeError
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import reseed
 from datamodules.table.columns import Rows
@@ -68,12 +69,12 @@ class ImageBatch:
         program: Program,
         rows: Rows,
         seeds: Hashes,
-        epoch: int,
+        progress: Progress,
         fetched: Fetched,
     ) -> None:
         self._readers, self._program, self._rows, self._seeds, self.fetched = readers, program, rows, seeds, fetched
         self._arrays: dict[str, list[npt.NDArray[Any]]] = {}
-        self._places, self._epoch = np.arange(0), epoch
+        self._places, self._progress = np.arange(0), progress
         self._followers = [name for name, kind in program.kinds.items() if kind.follows]
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
@@ -139,7 +140,7 @@ class ImageBatch:
 
     def _load_one(self, slot: int) -> None:
         row, seed = int(self._rows[slot]), int(self._seeds[slot])
-        frame, opened, field = self._readers[IMAGE].frame(self._program, row, seed, self._epoch), {}, IMAGE
+        frame, opened, field = self._readers[IMAGE].frame(self._program, row, seed, self._progress), {}, IMAGE
         try:
             for field, reader in self._readers.items():
                 try:

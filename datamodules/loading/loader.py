@@ -1,8 +1,13 @@
 """The loader: a plain iterable, which Lightning neither shards nor rebuilds."""
 
 import logging
-from collections.abc import Iterator
+import math
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +16,28 @@ from datamodules.collate import BytesList
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.loading.batches import BatchMaker, Result
 from datamodules.loading.context import Ranks, RunContext
+from datamodules.loading.kept import Progress
 from datamodules.loading.on_device import finished
 from datamodules.loading.plans import EpochKey, Plan, Planned, TablePlan
 from datamodules.loading.samples import Samples, Task
 from datamodules.system.settings import settings_of
 from datamodules.table.fields import ID
 from datamodules.table.skipped import MOST_IN_A_ROW
+from datamodules.table.split import Role
+from datamodules.workers.processes import can_fork
 from datamodules.workers.runner import Runner, WorkerConfig
 
 log = logging.getLogger(__name__)
+
+
+_WORTH_PROCESSES = 256  # samples; fewer are loaded in the time that forking takes
 
 
 class _Started(NamedTuple):
     ranks: Ranks
     samples: Samples  # with the cache
     runner: Runner
+    pilot: Runner | None  # makes the first batch here, so that processes are forked with their kernels compiled
 
 
 class Loader:
@@ -36,6 +48,7 @@ class Loader:
         self._plan, self._maker, self._context = plan, maker, context
         self._running: _Started | None = None
         self._probed = False
+        self.planned_passes: float | None = None  # for a loop that knows, so that the cache fills only if it pays
         self._settings: list[object] | None = None
         context.loaders.add(self)
 
@@ -54,12 +67,12 @@ class Loader:
     @property
     def path(self) -> str:
         """Which path runs, and why."""
-        workers, user_code = self._context.workers(self.config), ", ".join(dict.fromkeys(self._maker.user_code))
+        config = self._running.runner.config if self._running else self._worker_config()
+        place = f"in {config.workers} worker processes" if config.start_method else f"on {config.workers} threads"
+        place, user_code = place if config.workers else "in the caller", list(dict.fromkeys(self._maker.user_code))
         if not user_code:
-            return f"fused, on {workers} threads" if workers else "fused, in the caller"
-        place = f"in {workers} worker processes" if workers else "in the caller"
-        only_text = set(self._maker.user_code) == {"text_transform"}
-        return f"{'fused, ' if only_text else ''}{place}, to run {user_code}"
+            return f"fused, {place}"
+        return f"{'fused, ' if user_code == ['text_transform'] else ''}{place}, to run {', '.join(user_code)}"
 
     def __len__(self) -> int:
         self._context.notice(self)
@@ -78,7 +91,8 @@ class Loader:
         return self._iterate()
 
     def sizes(self) -> Iterator[int]:
-        """Make a pass's batches, and give only how many samples each has."""
+        """Make a pass's batches, and give only how many samples each has. It fills the cache."""
+        self.planned_passes = math.inf
         tasks = self._plan.tasks(self.start().samples, self._key(), 0)
         return (result.size for _, result in self._results(tasks))
 
@@ -90,17 +104,11 @@ class Loader:
             samples = self._maker.samples.with_cache(context.cache(config), context.shared_name(self.name))
             for part in samples.parts.values():
                 part.warm_up()
-            maker = replace(self._maker, samples=samples)
-            workers = WorkerConfig(
-                context.workers(config),
-                bool(maker.user_code),
-                config.prefetch_factor,
-                config.batch_size,
-                config.timeout,
-                config.channels_last,
-                context.pinned(config),
-            )
-            running = self._running = _Started(context.ranks(config), samples, Runner(maker, workers))
+            maker, workers = replace(self._maker, samples=samples), self._worker_config()
+            runner = Runner(maker, workers, context.shared_workers(workers.start_method))
+            is_forked = workers.start_method and workers.workers and not maker.user_code
+            pilot = Runner(maker, replace(workers, start_method=None)) if is_forked else None
+            running = self._running = _Started(context.ranks(config), samples, runner, pilot)
             log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self.name, self.path)
         return running
 
@@ -112,6 +120,28 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
+
+    def _worker_config(self) -> WorkerConfig:
+        config, samples = self.config, self.dataset
+        is_stream = not isinstance(self._plan, TablePlan)
+        method = None
+        if self._maker.user_code:
+            method = multiprocessing.get_start_method()
+        elif samples.suits_processes and (is_stream or len(samples) >= _WORTH_PROCESSES) and can_fork():
+            method = "fork"
+        workers = self._context.workers(config, config.batch_size * samples.sample_bytes if method else None)
+        if method and config.num_workers == "auto" and not is_stream:
+            workers = min(workers, max(2, len(samples) // config.batch_size))
+        return WorkerConfig(
+            workers,
+            method,
+            config.prefetch_factor,
+            config.batch_size,
+            config.timeout,
+            config.channels_last,
+            self._context.pinned(config),
+            bool(self._maker.user_code),
+        )
 
     def _iterate(self) -> Iterator[tuple[Any, bool]]:
         for planned, batch in self._batches(self._key(), 0):
@@ -133,10 +163,38 @@ class Loader:
         return key
 
     def _results(self, tasks: Iterator[Planned]) -> Iterator[tuple[Planned, Result]]:
-        for planned, result in self.start().runner.map(tasks, _with_fetched, self._describe):
+        task_of = partial(
+            _finished_task, is_first_pass=not self._context.passes[self._purpose], left=self._passes_left()
+        )
+        _, samples, runner, _ = self.start()
+        for planned, result in chain(self._piloted(tasks, task_of), runner.map(tasks, task_of, self._describe)):
             for failure in result.failures:
                 self._context.skipped.add(failure)
+            if planned.last:
+                self._context.passes[self._purpose] += 1
+                if samples.cache:
+                    samples.cache.note_a_pass(len(self.dataset))
             yield planned, result
+
+    def _piloted(self, tasks: Iterator[Planned], task_of: Callable[[Planned], Task]) -> list[tuple[Planned, Result]]:
+        running = self.start()
+        if running.pilot is None:
+            return []
+        self._running = running._replace(pilot=None)
+        with closing(running.pilot):
+            return list(running.pilot.map(islice(tasks, 1), task_of, self._describe))
+
+    @property
+    def _purpose(self) -> tuple[str, bool]:
+        return self.name, self.config.training
+
+    def _passes_left(self) -> float:
+        """About how often each sample will be loaded again, after the pass that begins now."""
+        passes = self._context.passes[self._purpose]
+        if self.planned_passes is not None:
+            return self.planned_passes - passes - 1
+        is_habitual = self.config.training or Role.of(self.name) is Role.VAL
+        return self._context.passes_left(self, self.config, is_habitual or passes > 0)
 
     def _describe(self, planned: Planned) -> str:
         return summarize((planned.task.table or self.dataset.table).take(ID, planned.task.indices))
@@ -201,8 +259,9 @@ class Loader:
             plan.leave_out(key, np.array([index for index, size in outcomes.items() if not size]))
 
 
-def _with_fetched(planned: Planned) -> Task:
-    return planned.task._replace(fetched=planned.fetch()) if planned.fetch else planned.task
+def _finished_task(planned: Planned, is_first_pass: bool, left: float) -> Task:
+    progress = Progress(planned.task.progress.epoch, is_first_pass, left)
+    return planned.task._replace(fetched=planned.fetch() if planned.fetch else None, progress=progress)
 
 
 def _without_rows(batch: Any) -> Any:

@@ -6,6 +6,7 @@ from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
 from datamodules.kernel.copying import filled, paste
 from datamodules.kernel.picture import Picture, Pixels, Size
+from datamodules.loading.kept import Progress
 from datamodules.loading.reader import Frame, ImageReader, Opened
 from datamodules.system.hashing import digest, keyed
 from datamodules.table import Table
@@ -45,9 +46,11 @@ class MosaicReader(ImageReader):
         mosaic, (height, width) = self._mosaic, self._mosaic.size
         key = digest(_KEY, frame.seed)
         chance, down, across = (keyed(np.arange(3), key) / 2.0**64).tolist()
-        tiles = [self._tile(row, data)]
-        if chance < mosaic.p and (mosaic.until_epoch is None or frame.epoch < mosaic.until_epoch):
-            tiles += self._others(key)
+        # Each image is a tile of four samples in every pass.
+        progress = frame.progress._replace(passes_left=len(_QUADRANTS) * frame.progress.passes_left)
+        tiles = [self._tile(row, progress, data)]
+        if chance < mosaic.p and (mosaic.until_epoch is None or frame.progress.epoch < mosaic.until_epoch):
+            tiles += self._others(key, progress)
             y, x = int(height * (0.5 + down)), int(width * (0.5 + across))
             corners = [
                 (y - pixels.shape[0] * is_above, x - pixels.shape[1] * is_left)
@@ -67,21 +70,21 @@ class MosaicReader(ImageReader):
             paste(canvas, pixels, top - first, left - leftmost)
         return Picture(canvas, size, 1, size, (first, leftmost)), self.passes
 
-    def _tile(self, row: int, data: bytes | None = None) -> _Tile:
-        frame = Frame(self._tiling, 0)
+    def _tile(self, row: int, progress: Progress, data: bytes | None = None) -> _Tile:
+        frame = Frame(self._tiling, 0, progress)
         picture, (passes,) = self._tiles.open(row, frame, data)
         for each in passes:
             picture = each(picture, frame.parameters[0]) if each.steps else picture
         shapes = self._tiles.read_followers(row, frame.size).get(OBJECTS)
         return picture.pixels, shapes if isinstance(shapes, Shapes) else None
 
-    def _others(self, key: int) -> list[_Tile]:
+    def _others(self, key: int, progress: Progress) -> list[_Tile]:
         """A bad one gives way to the next. It is reported when its own turn comes."""
         tiles: list[_Tile] = []
         indices = (keyed(np.arange(3, 3 + MOST_IN_A_ROW), key) % np.uint64(len(self._table))).astype(np.int64)
         for row in self._table.rows_at(indices).tolist():
             try:
-                tiles.append(self._tile(row))
+                tiles.append(self._tile(row, progress))
             except Exception as error:
                 raise_unless_bad_sample(error, self.column.name(row))
             if len(tiles) == len(_QUADRANTS) - 1:

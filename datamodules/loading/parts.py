@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from datamodules.cache.pixels import PixelCache
+from datamodules.cache.seek import SeekIndexes
 from datamodules.decode.arrays import decode_array
 from datamodules.decode.images import ImageFormat
 from datamodules.decode.masks import MaskFormat
@@ -19,6 +20,7 @@ from datamodules.loading.extra_fields import INDEX, geometry_fields
 from datamodules.loading.followers import ObjectFormat, follower_readers
 from datamodules.loading.images import Fetched, Formats, ImageBatch, Problems
 from datamodules.loading.items import ItemReader, size_of_image_in
+from datamodules.loading.kept import Progress
 from datamodules.loading.mosaic import MosaicReader, tile_program
 from datamodules.loading.reader import ImageReader
 from datamodules.loading.targets import after_moves, places_in
@@ -133,8 +135,22 @@ class Part:
             follower_readers(self.table, self.image_format, self.object_format) if is_image else None,
             self.cache,
             self.lasting,
-            self.shared_as and f"{self.shared_as} {name} {len(column) and column.name(0)}",
+            self._shared_name(name),
+            self._seek_indexes.get(name),
         )
+
+    def _shared_name(self, field: str) -> str | None:
+        column = self.table.decoded[field]
+        return self.shared_as and f"{self.shared_as} {field} {len(column) and column.name(0)}"
+
+    @cached_property
+    def _seek_indexes(self) -> dict[str, SeekIndexes | None]:
+        """By field; all the buckets share them."""
+        return {
+            name: self.cache.seek_indexes(len(column), self._shared_name(name))
+            for name, column in self.table.decoded.items()
+            if self.cache and self.lasting and self.table.fields[name].kind is not Kind.MASK
+        }
 
     def formats(self, bucket: int) -> Formats | None:
         """Known if the kernel's output is final and of one size, so that parts may draw into one tensor."""
@@ -155,12 +171,12 @@ class Part:
             for pipeline in self.programs[0].pipelines:
                 pipeline.warm_up()
 
-    def image_batch(self, rows: Rows, seeds: Hashes, bucket: int, epoch: int, fetched: Fetched) -> ImageBatch:
+    def image_batch(self, rows: Rows, seeds: Hashes, bucket: int, progress: Progress, fetched: Fetched) -> ImageBatch:
         if (lists := self.table.image_lists) is not None:
             counts = lists.counts[rows]
             places = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
             rows, seeds = lists.image_rows(rows), np.repeat(seeds, counts) ^ keyed(places, 0)
-        return ImageBatch(self.readers[bucket], self.programs[bucket], rows, seeds, epoch, fetched)
+        return ImageBatch(self.readers[bucket], self.programs[bucket], rows, seeds, progress, fetched)
 
     def columns(
         self, rows: Rows, seeds: Hashes, bucket: int, images: ImageBatch, needed: Collection[str]

@@ -12,6 +12,7 @@ import numpy as np
 from datamodules.loading.config import LoaderConfig
 from datamodules.loading.context import Ranks
 from datamodules.loading.images import Fetched
+from datamodules.loading.kept import Progress
 from datamodules.loading.read_ahead import ReadAhead
 from datamodules.loading.samples import Samples, Task
 from datamodules.sampling.grouping import Packs
@@ -129,5 +130,9 @@ class TablePlan(Plan):
             positions = len(epoch.indices) // 2 + np.arange(start, end + MOST_IN_A_ROW)
             replacements = np.array([lane.take(positions, mode="wrap") for lane in lanes])
         return Task(
-            indices, seeds, 0 if bucket_of is None else int(bucket_of[indices[0]]), replacements, epoch=key.epoch
+            indices,
+            seeds,
+            0 if bucket_of is None else int(bucket_of[indices[0]]),
+            replacements,
+            progress=Progress(key.epoch),
         )

@@ -1,5 +1,7 @@
 """Fetches the remote blocks that a rank's next steps need, and lets each go after its last use."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -11,6 +13,7 @@ import numpy.typing as npt
 from datamodules.loading.images import Fetched
 from datamodules.loading.samples import Samples
 from datamodules.sampling.blocks import Blocks
+from datamodules.system.retry import unless_abandoned
 from datamodules.table import Table
 from datamodules.table.columns import Rows
 from datamodules.table.remote import RemoteColumn
@@ -71,7 +74,8 @@ class ReadAhead:
         self._pool = ThreadPool(_CONNECTIONS) if self._columns else None
         self._blocks: dict[tuple[str, int], Future[Any]] = {}
         self._planned: dict[int, tuple[list[_Wanted], int]] = {}  # by step, with the bytes first asked for then
-        self._next = 0
+        self._next, self._abandoned = 0, threading.Event()
+        weakref.finalize(self, self._abandoned.set)
         self._last_use = self._last_uses() if self._by_block else {}
 
     def reserve(self, step: int) -> Callable[[], dict[str, Fetched]] | None:
@@ -84,7 +88,7 @@ class ReadAhead:
             self._planned[self._next] = self._plan(self._next)
             self._next += 1
         self._blocks = {key: block for key, block in self._blocks.items() if self._last_use[key[0]][key[1]] > step}
-        return partial(_collect, self._planned.pop(step)[0])
+        return partial(self._collect, self._planned.pop(step)[0])
 
     def close(self) -> None:
         """After the last step the threads finish their fetches; in a pass that is broken off, they drop them."""
@@ -93,6 +97,18 @@ class ReadAhead:
                 each.future.cancel()
         if self._pool:
             self._pool.retire()
+
+    def _submit(self, fetch: Callable[[], Any]) -> Future[Any]:
+        assert self._pool
+        return self._pool.submit(partial(unless_abandoned, self._abandoned, fetch))
+
+    def _collect(self, wanted: list[_Wanted]) -> dict[str, Fetched]:
+        """A method, so that fetches go on retrying for as long as a step may ask for them."""
+        fetched: dict[str, Any] = {}
+        for part, field, row, future, column in wanted:
+            data = future.result() if column is None else column.extract(future.result(), row)
+            fetched.setdefault(part, {})[field, row] = data
+        return fetched
 
     def _indices_of(self, step: int, in_blocks: bool) -> Rows:
         """Those that come in blocks, or the others."""
@@ -114,18 +130,17 @@ class ReadAhead:
         return last_use
 
     def _plan(self, step: int) -> tuple[list[_Wanted], int]:
-        assert self._pool
         wanted: list[_Wanted] = []
         size = 0
         for prefix, field, row in self._missing(self._indices_of(step, in_blocks=False)):
             wanted.append(
-                _Wanted(prefix, field, row, self._pool.submit(partial(self._columns[prefix, field].read, row)), None)
+                _Wanted(prefix, field, row, self._submit(partial(self._columns[prefix, field].read, row)), None)
             )
             size += _TYPICAL_IMAGE_BYTES
         for prefix, field, row in self._missing(self._indices_of(step, in_blocks=True)):
             column = self._columns[prefix, field]
             if (key := (field, int(column.block_of[row]))) not in self._blocks:
-                self._blocks[key] = self._pool.submit(partial(column.fetch, key[1]))
+                self._blocks[key] = self._submit(partial(column.fetch, key[1]))
                 size += column.block_bytes
             wanted.append(_Wanted(prefix, field, row, self._blocks[key], column))
         return wanted, size
@@ -138,11 +153,3 @@ class ReadAhead:
                 for row in piece.table.stored_rows(field, piece.table.rows_at(piece.indices)).tolist():
                     if field not in readers or not readers[field].is_cached(row):
                         yield piece.prefix, field, row
-
-
-def _collect(wanted: list[_Wanted]) -> dict[str, Fetched]:
-    fetched: dict[str, Any] = {}
-    for part, field, row, future, column in wanted:
-        data = future.result() if column is None else column.extract(future.result(), row)
-        fetched.setdefault(part, {})[field, row] = data
-    return fetched

@@ -5,24 +5,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
-from datamodules.cache.pixels import PixelCache, offsets_in
-from datamodules.decode.images import ImageFormat, decode, stored_size_and_orientation
+from datamodules.cache.pixels import PixelCache
+from datamodules.cache.seek import SeekIndexes
+from datamodules.decode.images import ImageFormat, decode, image_size, seekable_size, stored_size_and_orientation
+from datamodules.decode.jpeg_crop import NO_MARKS, Marks
 from datamodules.decode.masks import MaskFormat
 from datamodules.decode.orientation import keeps_shape
 from datamodules.errors import OptionError
-from datamodules.kernel.bits import Bytes
 from datamodules.kernel.filters import Filter
 from datamodules.kernel.geometry import Indices, Move
 from datamodules.kernel.passes import MOST_REDUCTION, Pass, split_into_passes
 from datamodules.kernel.picture import Box, Picture, Size, stacked_layouts
 from datamodules.kernel.steps import Drawer, Output, Parameters, Step, cacheable_steps
 from datamodules.loading.followers import FollowerReader
+from datamodules.loading.kept import KeptPictures, Located, Progress
 from datamodules.table import Arrays, ImageColumn
 from datamodules.table.fields import Kind
 from datamodules.transforms.following import Followers
@@ -34,6 +34,7 @@ Passes = tuple[Pass, ...]
 Opened = tuple[Picture, list[Passes]]  # a picture, and the passes that each pipeline still has to make
 
 ReadFollowers = Callable[[Size], Followers]
+_ONLY_PASS = Progress(passes_left=0)
 _MOST_GROWTH = 4  # an image that its program enlarges by more is cheaper to decode again than to keep
 
 
@@ -52,9 +53,9 @@ class Frame:
     followers: list[dict[str, Follower]]  # likewise, as its head leaves them
 
     def __init__(
-        self, program: Program, seed: int, epoch: int = 0, read_followers: ReadFollowers | None = None
+        self, program: Program, seed: int, progress: Progress = _ONLY_PASS, read_followers: ReadFollowers | None = None
     ) -> None:
-        self.seed, self.epoch, self.read_followers = seed, epoch, read_followers
+        self.seed, self.progress, self.read_followers = seed, progress, read_followers
         self._pipelines, self._is_drawn = program.pipelines, False
 
     def parameters_for(self, size: Size) -> list[Parameters]:
@@ -71,16 +72,8 @@ class Frame:
         return self.parameters
 
 
-class Located(NamedTuple):
-    """Pictures that lie in one block of memory, ready for a single call of the kernel."""
-
-    memory: Bytes
-    layouts: Indices
-    found: npt.NDArray[np.bool_]
-
-
 class ImageReader:
-    """With a `cache` and a `lasting` column, it keeps a memo of each row's record, which may be `shared_as` a name.
+    """`lasting` and `shared_as` are for the `cache`, as `KeptPictures` has them.
 
     The image's reader has its `partners` and `followers`, and checks that their frame is beyond doubt.
     """
@@ -97,6 +90,7 @@ class ImageReader:
         cache: PixelCache | None = None,
         lasting: bool = False,
         shared_as: str | None = None,
+        seek_indexes: SeekIndexes | None = None,
     ) -> None:
         heads = [each.head for each in program.pipelines]
         self.column, self.kind, self.passes = column, kind, [head.passes[kind] for head in heads]
@@ -105,10 +99,10 @@ class ImageReader:
         self._mask = replace(mask, wide=is_wide) if kind is Kind.MASK else None
         self._format, self._partners, self._followers = format, partners, followers or {}
         self._has_doubts = format.exif_orientation is None and bool(partners or followers)
-        self._cache = None if isinstance(column, Arrays) else cache
+        cache, self._seek_indexes = None if isinstance(column, Arrays) else cache, seek_indexes
 
         steps = [head.steps_for(kind) for head in heads]
-        fixed = _shared_fixed_steps(steps) if self._cache else ()
+        fixed = _shared_fixed_steps(steps) if cache else ()
         self._before_cache = split_into_passes(fixed, Output()) if fixed else ()
         self.after_cache = [
             split_into_passes(own, passes[-1].output, first=len(fixed))
@@ -117,14 +111,13 @@ class ImageReader:
         # The cache keeps the result of those steps, or else a decode at the scale that the first moves allow.
         moves = [[step for step in passes[0].steps if step.move is not Move.STAY] for passes in self.passes]
         on_grid = Kind.SCALED in program.kinds.values()
-        self._recipe_key = repr((fixed or moves, self._mask or format, self._has_doubts, on_grid)).encode()
-        self._memo = None
-        if self._cache and lasting:
-            self._memo = self._cache.memo(len(column), shared_as and f"{shared_as} {self._recipe_key!r}")
+        fixed_steps = repr((fixed, self._mask or format, self._has_doubts, on_grid)).encode()
+        recipe = fixed_steps if fixed else fixed_steps + repr(moves).encode()
+        self._kept = KeptPictures(cache, column, recipe, fixed_steps, lasting, shared_as) if cache else None
 
-    def frame(self, program: Program, row: int, seed: int, epoch: int) -> Frame:
+    def frame(self, program: Program, row: int, seed: int, progress: Progress) -> Frame:
         """For the image's reader to start a sample with."""
-        return Frame(program, seed, epoch, partial(self.read_followers, row) if self._followers else None)
+        return Frame(program, seed, progress, partial(self.read_followers, row) if self._followers else None)
 
     @property
     def needs_each_sample(self) -> bool:
@@ -150,41 +143,58 @@ class ImageReader:
         if isinstance(self.column, Arrays):
             pixels = self.column.pixels
             return Located(pixels.reshape(-1), stacked_layouts(pixels, rows), np.ones(len(rows), bool))
-        if self._cache and self._memo and (offsets := offsets_in(self._memo)[rows]).any():
-            return Located(*self._cache.store.locate(offsets))
-        return None
+        return self._kept.locate(rows) if self._kept else None
 
     def open(self, row: int, frame: Frame, data: bytes | None = None) -> Opened:
         """`data` is the encoded image, if it was read ahead."""
-        cache, offset, key = self._cache, 0, b""
-        if cache:
-            offset, key = self._find(cache, row)
-            if offset and (picture := cache.store.picture(offset)):
-                frame.parameters_for(picture.original)
-                return picture, self.after_cache
-        keeps = cache is not None and cache.has_room and not offset
         if isinstance(self.column, Arrays):
             picture = Picture.of(self.column.pixels[row])
-        else:
-            data = self.column.read(row) if data is None else data
-            picture = self._decode(data, keeps, frame)
-            if self._has_doubts:
-                self._check_frames(row, *stored_size_and_orientation(data))
-        parameters, passes = frame.parameters_for(picture.original)[0], self._before_cache
-        if not (cache and keeps):
+            frame.parameters_for(picture.original)
             return picture, self.passes
-        if passes and math.prod(passes[-1].size_after(picture.size, parameters)) > _MOST_GROWTH * math.prod(
-            picture.size
-        ):
+        kept, keeps, key, by_content = self._kept, False, b"", None
+        if kept and ((keeps := kept.may_pay(frame.progress)) or kept.cache.has_pictures):
+            offset, key = kept.find(row)
+            if not offset and kept.cache.is_on_disk:
+                data = self.column.read(row) if data is None else data
+                reduction = 1 if self._mask else self._reduction(image_size(data, self._format))
+                offset, by_content = kept.find_by_content(row, key, data, reduction)
+            if offset and (found := kept.cache.store.picture(offset)):
+                if by_content and data and self._has_doubts:  # its partners may be others now
+                    self._check_frames(row, *stored_size_and_orientation(data))
+                frame.parameters_for(found.original)
+                return found, self.after_cache
+            keeps &= not offset
+        data = self.column.read(row) if data is None else data
+        keeps, marks = self._pixels_or_marks(row, data, keeps, frame.progress)
+        picture = self._decode(data, keeps, frame, marks)
+        if self._has_doubts:
+            self._check_frames(row, *stored_size_and_orientation(data))
+        parameters, passes = frame.parameters_for(picture.original)[0], self._before_cache
+        if not (kept and keeps):
+            return picture, self.passes
+        size = passes[-1].size_after(picture.size, parameters) if passes else picture.size
+        if math.prod(size) > _MOST_GROWTH * math.prod(picture.size):
             return picture, self.passes
         for each in passes:
             picture = each(picture, parameters)
-        self._remember(row, cache.put(key, picture))
+        kept.put(row, picture, key, by_content)
         return picture, self.after_cache
 
     def is_cached(self, row: int) -> bool:
-        offset = self._cache and self._find(self._cache, row)[0]
-        return bool(offset and self._cache and self._cache.store.picture(offset))
+        offset = self._kept and self._kept.cache.has_pictures and self._kept.find(row)[0]
+        return bool(offset and self._kept and self._kept.cache.store.picture(offset))
+
+    def _pixels_or_marks(self, row: int, data: bytes, keeps: bool, progress: Progress) -> tuple[bool, Marks]:
+        """Whether to keep this file's pixels after all, and if not, its seek index."""
+        is_only_pass = progress.is_first_pass and progress.passes_left < 1
+        if not (self._kept and self._seek_indexes) or is_only_pass or self._before_cache:
+            return keeps, NO_MARKS
+        if (size := seekable_size(data)) is None:
+            return keeps, NO_MARKS
+        if keeps and self._kept.pays_for_jpeg(3 * math.prod(size) // self._reduction(size) ** 2, progress):
+            return True, NO_MARKS
+        self._kept.cache.leave_room_for_seek_indexes()
+        return False, self._seek_indexes.marks(row, data)
 
     def open_at(self, row: int, size: Size) -> Opened:
         """The picture brought to the size of its partner."""
@@ -208,24 +218,12 @@ class ImageReader:
                 "exif_orientation=True if that was drawn on the upright image, or False if on the stored pixels."
             )
 
-    def _find(self, cache: PixelCache, row: int) -> tuple[int, bytes]:
-        """The offset of the row's record, or else 0 and the key to store it under."""
-        if self._memo and (offset := int(offsets_in(self._memo)[row])):
-            return offset, b""
-        key = cache.key(self._recipe_key, self.column.stamp(row))
-        return self._remember(row, cache.find(key)), key
-
-    def _remember(self, row: int, offset: int) -> int:
-        if self._memo and offset:
-            offsets_in(self._memo)[row] = offset
-        return offset
-
-    def _decode(self, data: bytes, for_cache: bool, frame: Frame) -> Picture:
+    def _decode(self, data: bytes, for_cache: bool, frame: Frame, marks: Marks) -> Picture:
         """Only as much as the pipelines need now, or as the cache needs for all epochs."""
         if self._mask:
             return self._mask.decode(data)
         firsts = self._before_cache[:1] if for_cache else self._first_passes
-        return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None, self._format)
+        return decode(data, self._reduction, partial(_needed, firsts, frame) if firsts else None, self._format, marks)
 
     def needed(self, frame: Frame, size: Size) -> Box:
         """The part of a picture at full scale that the pipelines read."""

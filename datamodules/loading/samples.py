@@ -1,5 +1,6 @@
 """The dataset behind every module: an ordinary torch dataset that can also load a whole batch at once."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,18 +15,22 @@ from datamodules.cache.pixels import PixelCache
 from datamodules.errors import DataError
 from datamodules.loading.extra_fields import INDEX
 from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems
+from datamodules.loading.kept import Progress
 from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import MIXTURES_STEPS, OWN_STEPS, Part, UserSteps
 from datamodules.loading.tokens import Tokenizers
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import random_states_kept
-from datamodules.table import Table
+from datamodules.table import Arrays, ImageColumn, Table
 from datamodules.table.columns import Rows
 from datamodules.table.fields import ID, PART, TEXT
+from datamodules.table.images import Gathered
 from datamodules.table.samples import Columns, as_fields
 from datamodules.table.skipped import Failure
 from datamodules.table.table import Piece
 from datamodules.workers.workspace import Workspace
+
+_USUAL_SIZE = (512, 512)
 
 
 class Task(NamedTuple):
@@ -41,7 +46,7 @@ class Task(NamedTuple):
     replacements: Rows | None = None
     table: Table | None = None
     fetched: Mapping[str, Fetched] | None = None
-    epoch: int = 0
+    progress: Progress = Progress()
 
     def replacing(self, slots: Rows, attempt: int) -> Rows:
         assert self.replacements is not None
@@ -105,6 +110,24 @@ class Samples(Dataset[Any]):
         return [*(name for part in self.parts.values() for name in part.user_code), *self.steps.names]
 
     @property
+    def suits_processes(self) -> bool:
+        """Whether Python works on each sample, in none but our own code. A user's column may not survive a fork."""
+        columns = [each for part in self.parts.values() for each in part.table.columns.values()]
+        columns = [each.column if isinstance(each, Gathered) else each for each in columns]
+        is_decoded = any(isinstance(each, ImageColumn) and not isinstance(each, Arrays) for each in columns)
+        are_ours = all(type(each).__module__.startswith("datamodules.") for each in columns)
+        return are_ours and (is_decoded or any(part.table.image_lists for part in self.parts.values()))
+
+    @property
+    def sample_bytes(self) -> int:
+        """About how large the images of a sample come out, as floats."""
+        return max(
+            12 * max(1, len(part.table.decoded)) * sum(map(math.prod, program.fixed_sizes or [_USUAL_SIZE]))
+            for part in self.parts.values()
+            for program in part.programs
+        )
+
+    @property
     def is_outdated(self) -> bool:
         return any(part.given and part.given.have_changed for part in self.parts.values())
 
@@ -166,7 +189,7 @@ class Samples(Dataset[Any]):
     def _image_batch(self, task: Task, piece: Piece) -> ImageBatch:
         part, fetched = self.parts[piece.prefix], (task.fetched or {}).get(piece.prefix, {})
         return part.image_batch(
-            piece.table.rows_at(piece.indices), task.seeds[piece.slots], task.bucket, task.epoch, fetched
+            piece.table.rows_at(piece.indices), task.seeds[piece.slots], task.bucket, task.progress, fetched
         )
 
     def _columns(self, task: Task, piece: Piece, images: ImageBatch) -> tuple[Columns, Problems]:

@@ -4,6 +4,7 @@ Every rank reads the whole stream and keeps its own slice of each step. That nee
 equal steps, no duplicates, and a resume on any number of ranks; only a rank's own samples are decoded.
 """
 
+import multiprocessing
 import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -52,7 +53,8 @@ class StreamPlan(Plan):
         reader = _Reader(partial(_slices, self._stream, key, position, self._buffer, self.batching(key)))
         # In a process of its own, the stream neither blocks training nor draws from the caller's generators.
         workers = 0 if self.config.num_workers == 0 else 1
-        runner = Runner(reader, WorkerConfig(workers, in_processes=True, timeout=self.config.timeout))
+        config = WorkerConfig(workers, multiprocessing.get_start_method(), timeout=self.config.timeout, depth=1)
+        runner = Runner(reader, config)
         try:
             for _, part in runner.map(count(), int, lambda number: "the stream's next items"):
                 if not self._compared and len(set(key.ranks.gather(part and part.checksum))) > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ from datamodules.transforms.default_recipes import DefaultRecipe
 from datamodules.transforms.derive import derive_eval_transform, output_size
 from datamodules.transforms.evaluation import Framing
 from datamodules.transforms.program import Program, form_taken_by, left_behind
-from datamodules.transforms.registry import Effect, leaves, may_move, name_of, op_of
+from datamodules.transforms.registry import Effect, flatten, leaves, may_move, name_of, op_of
 from datamodules.transforms.unaugmented import share_code, without_augmentation
 
 _STREAM_IMAGES = 1 << 20  # to make room for, in the cache
@@ -76,13 +77,23 @@ def cache_config(options: Options, catalogue: Catalogue) -> CacheConfig | None:
     first = next((column.name(0) for column in columns.values() if len(column)), "a stream")
     streams = any(split.stream for split in catalogue.splits.values())
     images = sum(map(len, columns.values())) + (_STREAM_IMAGES if streams else 0)
-    # Another size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
-    given = [output_size(each) for each in (options.train_transform, options.eval_transform)]
+    # Another fixed size means other pixels to keep; in a file of their own, a cache_dir can drop the old ones.
+    given = [output_size(_fixed_start(each)) for each in (options.train_transform, options.eval_transform)]
     sizes = [size for size in (height_and_width(options.image_size), *given) if size]
     folder = None if options.cache_dir is None else absolute(options.cache_dir)
+    first_id = next((leaf.columns[ID].take(np.arange(1))[0] for leaf in tables if len(leaf)), first)
     return CacheConfig(
-        limit, folder, f"{type(options).__name__} from {first}, at {sizes or 'the default size'}", images
+        limit,
+        folder,
+        f"{type(options).__name__} from {first}, at {sizes or 'the default size'}",
+        images,
+        name=f"{type(options).__name__} {first_id} {sizes}",
+        samples=max(map(len, catalogue.tables.values())),
     )
+
+
+def _fixed_start(transform: Any) -> list[Any]:
+    return list(takewhile(lambda step: (varies := op_of(step).varies) and not varies(step), flatten(transform)))
 
 
 def output_format(

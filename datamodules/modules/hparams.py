@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from datamodules.system.storage import without_secrets
+from datamodules.system.retry import without_secrets
 
 NOT_PLAIN: Any = object()
 

@@ -147,6 +147,11 @@ class Reading(Configured):
         return self._catalogue is not None
 
     @property
+    def has_several_ranks(self) -> bool:
+        """Whether a Trainer is running it on several."""
+        return self._context.trainer is not None and self._context.trainer.world_size > 1
+
+    @property
     def skipped(self) -> Skipped:
         """This rank's bad samples under `on_error="skip"`: the reason for each id."""
         return self._context.skipped

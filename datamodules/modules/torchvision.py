@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from datamodules.modules.base import DataModule
-from datamodules.sources import index
+from datamodules.sources import index_folder
 from datamodules.sources.torchvision import dataset_class, open_splits, read_dataset
 from datamodules.system.files import PathLike, absolute
 from datamodules.system.hashing import digest
@@ -46,7 +46,7 @@ class TorchvisionDataModule(DataModule):
     def prepare_data(self) -> None:
         # Opening a set may unpack archives too, as ImageNet does; two jobs must not do that at once.
         if not self.is_set_up:
-            with index.locked(f"{digest(absolute(self.root)):016x}"):
+            with index_folder.locked(f"{digest(absolute(self.root)):016x}"):
                 self._open(self.download)
 
     def read(self) -> dict[str, Table]:

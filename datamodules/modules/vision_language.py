@@ -60,7 +60,8 @@ class VisionLanguageDataModule(ManifestDataModule):
 
     def index_split(self, split: str, given: Any) -> None:
         if _are_shards(given):
-            index_shards(find_files(given, SUFFIXES, self.storage_options).files, self.selection())
+            if not self.has_several_ranks:  # which share that work
+                index_shards(find_files(given, SUFFIXES, self.storage_options).files, self.selection())
         elif not _is_dataset(given):
             super().index_split(split, given)
 

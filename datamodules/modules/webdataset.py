@@ -42,7 +42,8 @@ class WebDatasetDataModule(Tabular):
     storage_options: Mapping[str, Any] | None = None
 
     def prepare_data(self) -> None:
-        if not self.is_set_up:
+        """Index the shards, unless several ranks are about to share that work."""
+        if not self.is_set_up and not self.has_several_ranks:
             for shards in self._shards().values():
                 index_shards(shards.files, self.selection())
 

@@ -1,83 +1,35 @@
 """Indexes: what was slow to find out about a file, kept as Arrow tables that later runs map instead of loading."""
 
-import fcntl
 import os
-import time
-import weakref
-from collections.abc import Callable, Iterable
-from datetime import timedelta
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, TypeVar
 
+import filelock
 import numpy.typing as npt
-import platformdirs
 import pyarrow as pa
 import xxhash
-from filelock import FileLock
 
 from datamodules.errors import StorageError
+from datamodules.sources.index_folder import Lease, folder, locked
 from datamodules.system.files import replacing
 from datamodules.system.hashing import digest
+from datamodules.system.progress import track
 from datamodules.system.storage import File, LocalFile
+
+S = TypeVar("S")
+T = TypeVar("T")
 
 VERSION = 4
 
-_UNTIL_MAPPED = timedelta(minutes=10)
-_IN_USE = "jobs.lock"
 _ENDING = b"datamodules index %d" % VERSION
+_WORTH_MAPPING = 1 << 20  # bytes; a process may have only some 65,000 mappings
+_THREADS = 8
 
-
-def home() -> Path:
-    return Path(os.environ.get("DATAMODULES_HOME") or platformdirs.user_cache_path("datamodules"))
-
-
-def folder() -> Path:
-    return home() / "indexes"
-
-
-def locked(name: str) -> FileLock:
-    folder().mkdir(parents=True, exist_ok=True)
-    return FileLock(folder() / f"{name}.lock")
-
-
-class Lease:
-    """While any process holds one, `clear` deletes nothing. One descriptor serves all of a process's files."""
-
-    _held: ClassVar[weakref.WeakValueDictionary[Path, "Lease"]] = weakref.WeakValueDictionary()
-
-    def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
-        weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-    @classmethod
-    def take(cls) -> "Lease":
-        path = folder() / _IN_USE
-        if (lease := cls._held.get(path)) is None:
-            folder().mkdir(parents=True, exist_ok=True)
-            lease = cls._held[path] = cls(path)
-        return lease
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Lease.take, ()
-
-
-def size() -> int:
-    return sum(path.stat().st_size for path in folder().glob("*"))
-
-
-def clear() -> bool:
-    """Delete all, unless a job is indexing or reads unpacked shards. An index that is mapped outlives its name."""
-    folder().mkdir(parents=True, exist_ok=True)
-    with (folder() / _IN_USE).open("ab") as in_use:
-        try:
-            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        for path in folder().iterdir():
-            if path.suffix != ".lock":
-                path.unlink()
-    return True
+_this_thread = threading.local()
 
 
 class Contents:
@@ -93,37 +45,47 @@ class Contents:
         """Other values have another identity."""
 
 
-def derived(
-    source: File | Contents, purpose: object, write: Callable[[BinaryIO], None], in_use_for: timedelta
-) -> LocalFile:
-    """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it.
-
-    Earlier ones stay while they may be in use, as by a machine with its own copy of the source.
-    """
+def derived(source: File | Contents, purpose: object, write: Callable[[BinaryIO], None]) -> LocalFile:
+    """A file that `write` makes from `source`, again only when that has changed. Other jobs wait, and then use it."""
     name = f"{digest(source.identity, purpose):016x}"
-    path = folder() / f"{name}-{digest(VERSION, source.stamp()):016x}"
+    state = f"{digest(VERSION, source.stamp()):016x}"
     try:
         lease = Lease.take()
+        lease.claim(path := lease.root / name / state)
         if not _is_whole(path):
-            with locked(name):
+            lease.make_room()
+            with locked(name).acquire(timeout=getattr(_this_thread, "patience", -1)):
                 if not _is_whole(path):
-                    _delete_outdated(name, in_use_for)
+                    for left_by_a_kill in path.parent.glob("*.partial"):
+                        left_by_a_kill.unlink()
                     with replacing(path) as partial, partial.open("wb") as out:
                         write(out)
                         out.write(_ENDING)
                         source.check_unchanged()
+    except filelock.Timeout:
+        raise
     except OSError as error:
         raise StorageError(
             f"Cannot index {source.title} in {folder()}: {error}. "
             "Make room there, or set DATAMODULES_HOME to another folder."
         ) from error
+    with suppress(OSError):  # the folder's time is that of the last use; the file's own must not change
+        os.utime(path.parent)
     return LocalFile(str(path), lease)
 
 
-def _delete_outdated(name: str, in_use_for: timedelta) -> None:
-    for path in folder().glob(f"*{name}-*"):
-        if path.suffix == ".partial" or time.time() - path.stat().st_mtime > in_use_for.total_seconds():
-            path.unlink()
+def index_each(index: Callable[[S], T], sources: Sequence[S], description: str) -> list[T]:
+    """Processes that do this at once share the work: each first passes over what another is indexing."""
+
+    def unless_taken(source: S) -> T | None:
+        _this_thread.patience = 0
+        with suppress(filelock.Timeout):
+            return index(source)
+        return None
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        results = list(track(pool.map(unless_taken, sources), description, len(sources)))
+    return [index(source) if result is None else result for source, result in zip(sources, results, strict=True)]
 
 
 def indexed(source: File | Contents, purpose: object, build: Callable[[], Iterable[pa.Table]]) -> list[pa.Table]:
@@ -134,10 +96,13 @@ def indexed(source: File | Contents, purpose: object, build: Callable[[], Iterab
             with pa.ipc.new_stream(out, table.schema) as writer:
                 writer.write_table(table)
 
-    file, tables = derived(source, purpose, write, _UNTIL_MAPPED), []
-    with pa.memory_map(file.title) as mapped:
-        while mapped.tell() < mapped.size() - len(_ENDING):
-            tables.append(pa.ipc.open_stream(mapped).read_all())
+    file = derived(source, purpose, write)
+    with (pa.memory_map if file.size >= _WORTH_MAPPING else pa.OSFile)(file.title) as opened:
+        content = opened.read_buffer(file.size - len(_ENDING))
+    # The tables hold the lease, since on NFS a file that is deleted takes its mappings with it.
+    reader, tables = pa.BufferReader(pa.foreign_buffer(content.address, content.size, (content, file.lease))), []
+    while reader.tell() < content.size:
+        tables.append(pa.ipc.open_stream(reader).read_all())
     return tables
 
 

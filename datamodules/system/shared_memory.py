@@ -1,5 +1,6 @@
 """Files that processes share through memory. Anonymous ones have no name, so not even a kill leaves them behind."""
 
+import ctypes
 import errno
 import glob
 import mmap
@@ -11,6 +12,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,8 @@ class MappedFile:
     @classmethod
     def open_shared(cls, name: str) -> "MappedFile":
         """The one anonymous file that this user's processes on this machine have under `name`. The first makes it."""
+        if not has_proc():  # they cannot find each other's, so each has its own
+            return cls.anonymous()
         name = f"datamodules-{os.geteuid()}-{name}"
         target = f"/memfd:{name} (deleted)"
         with _one_at_a_time(name):
@@ -60,7 +64,7 @@ class MappedFile:
     @property
     def lock_path(self) -> str:
         """A name under which all who have the file can lock it."""
-        return self.path if sys.platform == "linux" else f"{tempfile.gettempdir()}/datamodules-{os.geteuid()}.lock"
+        return self.path if has_proc() else f"{tempfile.gettempdir()}/datamodules-{os.geteuid()}.lock"
 
     @property
     def size(self) -> int:
@@ -72,10 +76,10 @@ class MappedFile:
 
     def view(self, at_least: int) -> npt.NDArray[np.uint8]:
         """The file's bytes. Earlier views stay valid."""
-        mapped = self._bytes
-        if len(mapped) < at_least:
-            mapped = self._bytes = np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)
-        return mapped
+        view = self._bytes
+        if len(view) < at_least:
+            view = self._bytes = mapped(self.descriptor, self.size)
+        return view
 
     def write(self, offset: int, data: Any) -> None:
         """Unlike writing to a view, this raises OSError on a full disk instead of killing the process."""
@@ -88,11 +92,32 @@ class MappedFile:
         """Give back the memory from `start` on, which then reads as zeros."""
         start = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
         if hasattr(mmap, "MADV_REMOVE") and start < self.size:
-            with mmap.mmap(self.descriptor, 0) as mapped:
-                mapped.madvise(mmap.MADV_REMOVE, start)
+            with mmap.mmap(self.descriptor, 0) as whole:
+                whole.madvise(mmap.MADV_REMOVE, start)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).open, (self.path,)
+
+def mapped(descriptor: int, size: int) -> npt.NDArray[np.uint8]:
+    """A file's bytes. Python's own mmap would keep a descriptor open for each, and batches in flight are many."""
+    libc = _libc()
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    return np.frombuffer(memory, np.uint8)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype, libc.munmap.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    return libc
+
+
+@cache
+def has_proc() -> bool:
+    return sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 
 
 def _links_to(target: str) -> Iterator[str]:

@@ -4,25 +4,26 @@ import glob
 import io
 import os
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+import aiohttp
 import fsspec
 import xxhash
 from braceexpand import braceexpand
 
 from datamodules.errors import DataError, StorageError
+from datamodules.system import retry
 from datamodules.system.files import PathLike, absolute
+from datamodules.system.retry import without_secrets
 
 T = TypeVar("T")
 Locations = Sequence[PathLike] | PathLike  # in this order, or LightningCLI makes a path of a list
 
-ATTEMPTS = 7
-_FIRST_PAUSE = 0.05  # seconds; doubled after each failure
+SILENCE = 15.0  # seconds without a byte, after which an HTTP request is made anew; s3fs has the same
 _BUFFER = 8 << 20
 _CONTENT_KEYS = ("ETag", "etag", "generation", "blob_id")
 _VERSION_KEYS = ("size", *_CONTENT_KEYS, "LastModified", "Last-Modified", "mtime")
@@ -34,21 +35,8 @@ _SIGNING = re.compile(
 )
 
 
-class NotFoundError(StorageError):
-    """There is no file at the URL."""
-
-
-class RefusedError(StorageError):
-    """The server does not let us have the file."""
-
-
 def is_url(location: str) -> bool:
     return "://" in location
-
-
-def without_secrets(text: str) -> str:
-    """Without the user, password and query of any URL in it."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://([^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]*)@", "://", text))
 
 
 def common_folder(first: str, last: str) -> str:
@@ -143,33 +131,23 @@ class RemoteFile:
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         def request(filesystem: Any, path: str) -> bytes:
-            data: bytes = filesystem.cat_file(path, start=start, end=end)
+            # Without a way of its own, as for hf://, a filesystem opens the file, which would read megabytes ahead.
+            opens = not filesystem.async_impl and type(filesystem).cat_file is fsspec.AbstractFileSystem.cat_file
+            data: bytes = filesystem.cat_file(path, start=start, end=end, **({"cache_type": "none"} if opens else {}))
             if start is not None and end is not None and len(data) != end - start:
-                raise OSError(f"asked for {end - start} bytes and got {len(data)}; the server must support ranges")
+                raise ValueError(f"asked for {end - start} bytes and got {len(data)}; the server must support ranges")
             return data
 
         return self.retrying(request)
 
     def retrying(self, request: Callable[[Any, str], T]) -> T:
-        for attempt in range(ATTEMPTS):
-            try:
-                return request(*fsspec.core.url_to_fs(self.url, **self.options))
-            except Exception as error:
-                # Over HTTP, fsspec reports a dropped connection as a missing file, with the true cause attached.
-                cause = error.__cause__ if self.url.startswith("http") else None
-                status = getattr(cause or error, "status", 0)
-                missing = status == 404 or (isinstance(error, FileNotFoundError) and cause is None)
-                refused = (400 <= status < 500 and status != 429) or isinstance(error, PermissionError)
-                lasting = missing or refused or isinstance(error, ImportError | TypeError | ValueError)
-                reason = without_secrets(
-                    f"the server answers {status}" if status else f"{type(error).__name__}: {error}"
-                )
-            if lasting or attempt == ATTEMPTS - 1:
-                break
-            time.sleep(_FIRST_PAUSE * 2**attempt)
-        # Raised out here, so that it does not carry the first error, whose text may hold a signed URL.
-        kind = NotFoundError if missing else RefusedError if refused else StorageError
-        raise kind(f"{self.title} cannot be read (attempt {attempt + 1}): {reason}")
+        options = dict(self.options)
+        if self.url.startswith("http"):
+            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
+            # With trust_env, aiohttp goes through the environment's proxies.
+            options["client_kwargs"] = {"timeout": timeout, "trust_env": True, **options.get("client_kwargs", {})}
+        server = f"{self.title.split('/')[:3]} {options.get('endpoint_url')}"
+        return retry.retrying(lambda: request(*fsspec.core.url_to_fs(self.url, **options)), self.title, server)
 
     def check_unchanged(self) -> None:
         """Ask the server whether this is still the file that `stamp` describes."""
@@ -270,8 +248,21 @@ def _remote(pattern: str, suffixes: tuple[str, ...], options: Mapping[str, Any])
     def matches(filesystem: Any, path: str) -> list[str]:
         filesystem.invalidate_cache()
         if glob.has_magic(path):
-            return [filesystem.unstrip_protocol(each) for each in filesystem.glob(path)]
-        return [filesystem.unstrip_protocol(each) for each in filesystem.ls(path, False) if each.endswith(suffixes)]
+            folder, paths = re.split(r"[^/]*[*?\[]", path)[0], filesystem.glob(path)
+            start = pattern.removesuffix(path.removeprefix(folder))
+        else:
+            folder, paths = (
+                f"{path.rstrip('/')}/",
+                [each for each in filesystem.ls(path, False) if each.endswith(suffixes)],
+            )
+            start = pattern
+        # A filesystem's own paths leave out the host, so each URL keeps the start of the pattern.
+        return [
+            start + each.removeprefix(folder)
+            if start.endswith("/") and each.startswith(folder)
+            else filesystem.unstrip_protocol(each)
+            for each in paths
+        ]
 
     return [
         RemoteFile(url, options, just_listed=True) for url in sorted(RemoteFile(pattern, options).retrying(matches))

@@ -17,14 +17,8 @@ from PIL import Image
 
 from datamodules.errors import DataError
 from datamodules.system.hashing import Hashes, hash_strings, keyed
-from datamodules.system.storage import (
-    NotFoundError,
-    RemoteFile,
-    common_folder,
-    file_stamp,
-    is_url,
-    without_secrets,
-)
+from datamodules.system.retry import NotFoundError, without_secrets
+from datamodules.system.storage import RemoteFile, common_folder, file_stamp, is_url
 from datamodules.table.columns import Arrow, Column, Rows
 
 MAX_FILE_BYTES = 2 << 30

@@ -1,9 +1,11 @@
 """The context of a module's loaders, when there may be a Trainer."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from datamodules.loading.config import LoaderConfig
@@ -17,6 +19,15 @@ from datamodules.training.fit_loop import calling_trainer, loaders_of
 def data_ranks(trainer: Trainer) -> Ranks:
     given = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
     return Ranks(given.get("rank", 0), given.get("num_replicas", 1), in_process_group() and trainer.world_size > 1)
+
+
+def _epochs_left(trainer: Trainer) -> float:
+    """With the one that is under way."""
+    epochs = math.inf if trainer.max_epochs in (None, -1) else (trainer.max_epochs or 0) - trainer.current_epoch
+    if trainer.max_steps == -1 or not 0 < trainer.num_training_batches < math.inf:
+        return epochs
+    batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+    return min(epochs, batches_left / trainer.num_training_batches)
 
 
 class TrainerContext(RunContext):
@@ -89,6 +100,19 @@ class TrainerContext(RunContext):
         if caller := calling_trainer():
             return caller.driving
         return not measuring and not self.trainer
+
+    def passes_left(self, loader: Sized, config: LoaderConfig, is_habitual: bool) -> float:
+        if (trainer := self.trainer) is None:
+            return super().passes_left(loader, config, is_habitual)
+        if trainer.state.fn != "fit":
+            return 0
+        epochs, batches = _epochs_left(trainer), trainer.num_training_batches
+        if not config.training:
+            checks = batches / trainer.val_check_batch if trainer.val_check_batch and batches < math.inf else 1
+            return epochs * checks / (trainer.check_val_every_n_epoch or 1) - 1
+        # Under limit_train_batches, each epoch has only a share of the samples.
+        steps = sized_len(loader) if config.shuffle and not trainer.overfit_batches else None
+        return epochs * (min(1, batches / steps) if steps else 1) - 1
 
     def evaluated_states(self) -> list[Mapping[str, Any]]:
         """Ours, in the checkpoint that the Trainer is validating, testing or predicting with."""

@@ -1,59 +1,76 @@
-"""Worker processes, for the user's own Python code, which threads would run one at a time."""
+"""Worker processes. They keep Python's work for each sample off the GIL that training needs."""
 
 import gc
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
-from functools import cache
-from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 import torch
 
 from datamodules.errors import OptionError, WorkerError
-from datamodules.system.shared_memory import MappedFile
-from datamodules.workers.transport import Parcel, pack, unpack
+from datamodules.workers.transport import Borrower, Channel, Lender, Parcel
 from datamodules.workers.workspace import Allocate, Recycler, Workspace
 
 Handler = Callable[[Any, Workspace], Any]
 
-_parent_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_parent_ends: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
-def start_workers(count: int, work: Handler, channels_last: bool) -> list["Worker"]:
-    """Forked workers inherit the work. Others read one pickled copy, whose arrays they share."""
+class Service(NamedTuple):
+    """A kind of task that workers do. If it `keeps_nothing` of a batch, it makes that right in shared memory."""
+
+    work: Handler
+    channels_last: bool
+    keeps_nothing: bool
+
+
+def can_fork() -> bool:
+    """Only Linux does so safely, a daemon may have no children, and a program that chose spawn had its reasons."""
+    is_daemon, method = multiprocessing.current_process().daemon, multiprocessing.get_start_method(allow_none=True)
+    return sys.platform == "linux" and not is_daemon and method != "spawn"
+
+
+def start_workers(count: int, services: Mapping[int, Service], method: str, most_lent: int) -> list["Worker"]:
+    """Forked workers inherit the services. Others read one pickled copy, whose arrays they share."""
     _install_hook()
-    shared = MappedFile.anonymous()
-    given: Handler | Parcel = work
-    if multiprocessing.get_start_method() != "fork":
-        try:
-            given = pack(work, shared)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise OptionError(
-                f"Workers that are not forked need transforms and datasets that can be pickled: {error}. "
-                "Define them at the top level of a module, or set num_workers=0."
-            ) from error
-    return [Worker(given, shared, channels_last) for _ in range(count)]
+    if method == "fork":
+        return [Worker(services, method, most_lent) for _ in range(count)]
+    try:
+        parcel, files = Lender().pack(services)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise OptionError(
+            f"Workers that are not forked need transforms and datasets that can be pickled: {error}. "
+            "Define them at the top level of a module, or set num_workers=0."
+        ) from error
+    workers = [Worker(None, method, most_lent) for _ in range(count)]
+    for worker in workers:
+        with suppress(ConnectionError):  # its first task will say how it died
+            worker.channel.send(parcel, [each.descriptor for each in files])
+    return workers
 
 
 class Worker:
-    """One process, driven by one thread. Results come through shared memory that /dev/shm does not limit."""
+    """One process. Several threads may call it, so that its next task is waiting when it has done one."""
 
-    def __init__(self, work: Handler | Parcel, shared: MappedFile, channels_last: bool) -> None:
-        self._scratch = MappedFile.anonymous()
-        self._pipe, their_end = multiprocessing.Pipe()
-        _parent_ends.add(self._pipe)
-        self._process = multiprocessing.Process(
-            target=_serve,
-            args=(their_end, work, channels_last, _handled_signals()),
-            name="datamodules-worker",
-            daemon=True,
+    def __init__(self, services: Mapping[int, Service] | None, method: str, most_lent: int) -> None:
+        context: Any = multiprocessing.get_context(method)
+        our_end, their_end = context.Pipe()
+        self.channel, self._borrower = Channel(our_end), Borrower(most_lent)
+        self._sending, self._latest_reply = threading.Lock(), threading.Lock()
+        _parent_ends.add(self.channel)
+        self._process = context.Process(
+            target=_serve, args=(their_end, services, _handled_signals()), name="datamodules-worker", daemon=True
         )
         # A signal must wait until the child has put the parent's handlers away.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handled_signals())
@@ -62,18 +79,17 @@ class Worker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         their_end.close()
-        for file in (shared, self._scratch):
-            send_handle(self._pipe, file.descriptor, self._process.pid)
 
-    def __call__(self, task: Any, allocate: Allocate) -> Any:
+    def __call__(self, service: int, task: Any, allocate: Allocate) -> Any:
+        reply_is_due = threading.Lock()  # held until this call has had its reply, for the next call to wait on
         try:
-            self._pipe.send(task)
-            # The process's own children may hold its pipe open after it has died.
-            while not wait([self._pipe], 1.0):
-                if not self._process.is_alive():
-                    raise EOFError
-            reply = self._pipe.recv()
-        except (EOFError, OSError):
+            with reply_is_due:
+                with self._sending:
+                    self.channel.send((service, task, self._borrower.returned()))
+                    earlier, self._latest_reply = self._latest_reply, reply_is_due
+                with earlier:
+                    reply = self._receive(allocate)
+        except (EOFError, ConnectionError):
             self._process.join(1.0)
             code = self._process.exitcode
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
@@ -83,11 +99,21 @@ class Worker:
             ) from None
         if isinstance(reply, BaseException):
             raise reply
-        return unpack(reply, self._scratch, allocate)
+        return reply
 
     def kill(self) -> None:
         self._process.kill()
+
+    def join(self) -> None:
         self._process.join()
+
+    def _receive(self, allocate: Allocate) -> Any:
+        # The process's own children may hold its pipe open after it has died.
+        while not self.channel.pipe.poll(1.0):
+            if not self._process.is_alive():
+                raise EOFError
+        reply = self.channel.pipe.recv()
+        return self._borrower.unpack(reply, self.channel, allocate) if isinstance(reply, Parcel) else reply
 
 
 def _handled_signals() -> set[int]:
@@ -96,26 +122,42 @@ def _handled_signals() -> set[int]:
     return (handled | {signal.SIGINT, signal.SIGTERM}) - {signal.SIGALRM}
 
 
-def _serve(pipe: Connection, given: Handler | Parcel, channels_last: bool, signals: set[int]) -> None:
+def _serve(pipe: Connection, services: Mapping[int, Service] | None, signals: set[int]) -> None:
     gc.freeze()  # the parent's garbage may hold pinned memory, which a fork must not free
     for number in signals:  # Ctrl-C and a scheduler's notice reach the whole group, but are the parent's to answer
         signal.signal(number, signal.SIG_DFL if number in (signal.SIGTERM, signal.SIGCHLD) else signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
-    workspace = Workspace(Recycler(keep=8), channels_last=channels_last)
+    channel, lender, recycler = Channel(pipe), Lender(), Recycler(keep=8)
     try:
-        shared, scratch = (MappedFile(recv_handle(pipe)) for _ in range(2))
+        services = _unpacked(pipe.recv(), channel) if services is None else services
         while True:
-            task = pipe.recv()
+            number, task, returned = pipe.recv()
+            lender.take_back(returned)
             try:
-                work = given = unpack(given, shared, None) if isinstance(given, Parcel) else given
-                reply: Parcel | Exception = pack(work(task, workspace), scratch)
+                work, channels_last, keeps_nothing = services[number]
+                workspace = Workspace(lender.allocate if keeps_nothing else recycler, channels_last=channels_last)
+                parcel, files = lender.pack(work(task, workspace))
             except Exception as error:
-                reply = _portable(error)
-            pipe.send(reply)
+                channel.send(_portable(error))
+            else:
+                channel.send(parcel, [each.descriptor for each in files])
     except (EOFError, OSError):
         os._exit(0)
+
+
+def _unpacked(parcel: Parcel, channel: Channel) -> Mapping[int, Service]:
+    """If that fails, as for a class that only a notebook has, each task fails with the reason."""
+    try:
+        services: Mapping[int, Service] = Borrower(1).unpack(parcel, channel)
+    except Exception as error:
+        return defaultdict(partial(Service, partial(_raise, error), False, False))
+    return services
+
+
+def _raise(error: Exception, *_: object) -> None:
+    raise error
 
 
 def _end_with_parent() -> None:
@@ -136,8 +178,8 @@ def _portable(error: Exception) -> Exception:
 
 
 def _close_parent_ends() -> None:
-    for pipe in list(_parent_ends):
-        pipe.close()
+    for channel in list(_parent_ends):
+        channel.close()
 
 
 @cache

@@ -34,7 +34,7 @@ class ThreadPool:
         self._queue: SimpleQueue[_Queued] = SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
         self._threads = [
-            threading.Thread(target=_serve, args=(self._queue, number), name=f"datamodules-{number}", daemon=True)
+            threading.Thread(target=_serve, args=(self._queue,), name=f"datamodules-{number}", daemon=True)
             for number in range(count)
         ]
         for thread in self._threads:
@@ -62,8 +62,9 @@ class ThreadPool:
             if not helper.cancel():
                 helper.result()
 
-    def settle(self) -> None:
-        wait(self._unfinished.copy(), _PATIENCE)
+    def settle(self) -> bool:
+        """Wait a while for the work at hand, and say whether it is done."""
+        return not wait(self._unfinished.copy(), _PATIENCE).not_done
 
     def retire(self) -> None:
         """Let the threads end when the work that they have is done."""
@@ -76,17 +77,16 @@ class ThreadPool:
             future.cancel()
         self.retire()
         deadline = time.monotonic() + patience
-        for thread in self._threads if thread_number() is None else ():
+        for thread in () if _in_a_pool() else self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
 
-def thread_number() -> int | None:
-    """This thread's place in its pool."""
-    return getattr(_here, "number", None)
+def _in_a_pool() -> bool:
+    return hasattr(_here, "queue")
 
 
-def _serve(queue: SimpleQueue[_Queued], number: int) -> None:
-    _here.number = number
+def _serve(queue: SimpleQueue[_Queued]) -> None:
+    _here.queue = queue
     while item := queue.get():
         _run(*item)
         del item  # or the batch would live on while this thread waits
@@ -102,7 +102,7 @@ def _run(future: Future[T], work: Callable[[], T]) -> None:
 
 def _settle_all() -> None:
     """A child would inherit any lock that a busy thread holds, with no thread to release it."""
-    for pool in list(_pools) if thread_number() is None else ():
+    for pool in () if _in_a_pool() else list(_pools):
         pool.settle()
 
 

@@ -2,19 +2,27 @@
 
 import math
 import weakref
+from abc import ABC
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from lightning_utilities import apply_to_collection
+from torchvision import tv_tensors
 
 Work = Callable[[], None]
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 _WORTH_RECYCLING = 128 << 10  # below this, malloc reuses memory by itself
-_ALIGNMENT = 64
+ALIGNMENT = 64
+
+
+def size_of(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -49,11 +57,11 @@ class Recycler:
         self._free: deque[npt.NDArray[np.uint8]] = deque(maxlen=keep)  # deques need no lock
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
+        size = size_of(shape, dtype)
         if size < _WORTH_RECYCLING:
             return fresh(shape, dtype)
-        block = self._take(size + _ALIGNMENT)
-        start = -block.ctypes.data % _ALIGNMENT
+        block = self._take(size + ALIGNMENT)
+        start = -block.ctypes.data % ALIGNMENT
         lease = block[start : start + size]  # the tensor's storage is the only owner of this view
         weakref.finalize(lease, self._free.append, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
@@ -81,6 +89,20 @@ class Pinned:
         with torch.cuda.device(self._device):
             return torch.empty(tuple(shape), dtype=dtype, pin_memory=True)
 
-    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+    def pin(self, batch: Any) -> Any:
+        """As a DataLoader does: tensors at any depth, and types of the user's that have a `pin_memory` method."""
         with torch.cuda.device(self._device):
-            return tensor.pin_memory() if tensor.is_cpu and not tensor.is_sparse else tensor
+            return apply_to_collection(batch, _Pinnable, _pin, allow_frozen=True)
+
+
+class _Pinnable(ABC):  # noqa: B024
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return hasattr(kind, "pin_memory")
+
+
+def _pin(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and (not value.is_cpu or value.is_sparse):
+        return value
+    pinned = value.pin_memory()
+    return tv_tensors.wrap(pinned, like=value) if isinstance(value, tv_tensors.TVTensor) else pinned

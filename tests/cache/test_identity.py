@@ -213,7 +213,7 @@ def test_a_sweep_does_not_pile_caches_up(tmp_path, no_collector):
     caches = []
     for _ in range(3):
         module = folder(tmp_path, train_transform=[v2.RandomCrop(8), *TO_FLOAT])
-        fit(module, max_epochs=1)
+        fit(module, max_epochs=4)
         caches.append(weakref.ref(module.train_dataloader().start().samples.cache))
     assert [each() is None for each in caches] == [True, True, False]
 
@@ -229,7 +229,7 @@ def test_clearing_spares_the_shards_of_a_running_job(tmp_path, monkeypatch, caps
     del loader
     gc.collect()
     assert command("cache", "--clear") == 0
-    assert {path.suffix for path in (tmp_path / "home/indexes").iterdir()} == {".lock"}
+    assert {path.name for path in (tmp_path / "home/indexes").rglob("*")} == {"jobs", "jobs.lock"}
 
 
 def test_a_cache_dir_on_a_disk_that_is_full_from_the_start(tmp_path, monkeypatch):

@@ -45,9 +45,8 @@ def _train_and_resume(options):
         resumed.append(
             (later == seen[-len(later) :], len(seen) - len(later), (_weights(again) == _weights(whole)).all())
         )
-    return resumed == [(True, per_epoch + 2, True), (True, 2 * per_epoch, True)], seen[:per_epoch] != seen[per_epoch:][
-        :per_epoch
-    ]
+    assert resumed == [(True, per_epoch + 2, True), (True, 2 * per_epoch, True)], resumed
+    return seen[:per_epoch] != seen[per_epoch : 2 * per_epoch]
 
 
 def _evaluate(batch_size):
@@ -70,7 +69,7 @@ def test_it_trains_resumes_and_evaluates_each_row_once_on_two_ranks(tmp_path, op
     alone = _evaluate(7)
     assert alone[0] == 7
     for trained, evaluated in succeeded(on_ranks(2, _all, options)):
-        assert (trained, evaluated) == ((True, True), pytest.approx(alone))
+        assert (trained, evaluated) == (True, pytest.approx(alone))
 
 
 def test_a_classifier_and_what_a_resume_refuses(tmp_path):

@@ -18,12 +18,12 @@ def template(start, turn, prompt, image, trim=""):
     )
 
 
-def tokenizer(special=(), wrap="<s> $A", **named):
+def tokenizer(special=(), wrap="<s> $A", corpus=_CORPUS, **named):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokens, alphabet = ["<pad>", "<s>", "</s>", *special, *named.values()], pre_tokenizers.ByteLevel.alphabet()
     core.train_from_iterator(
-        _CORPUS, trainers.BpeTrainer(special_tokens=tokens, initial_alphabet=alphabet, show_progress=False)
+        corpus, trainers.BpeTrainer(special_tokens=tokens, initial_alphabet=alphabet, show_progress=False)
     )
     core.post_processor = processors.TemplateProcessing(wrap, f"{wrap} $B:1", [("<s>", 1), ("</s>", 2)])
     ends = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}

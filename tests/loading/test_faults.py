@@ -17,7 +17,7 @@ import torch
 from torchvision.transforms import v2
 
 from datamodules import DataError, OptionError, WebDatasetDataModule, WorkerError
-from datamodules.sources import index
+from datamodules.sources import index_folder
 from tests.data import PLAIN, TO_FLOAT, class_folders, folder, ids, jpeg, pixels, tar
 from tests.training import Recorder, fit, on_ranks, succeeded
 
@@ -204,12 +204,12 @@ def test_the_data_folder_is_never_written_to(root, shard):
 def test_an_index_that_a_killed_run_left_half_written(shard, monkeypatch, tmp_path):
     monkeypatch.setenv("DATAMODULES_HOME", str(tmp_path / "home"))
     _count(shard)
-    (file,) = index.folder().glob("*-*")
+    (file,) = index_folder.folder().glob("[0-9a-f]*/*[0-9a-f]")
     whole = file.read_bytes()
     file.write_bytes(whole[:900])
     file.with_name(f".{file.name}.123.partial").write_bytes(whole[:500])
     assert _count(shard) == 200
-    assert [each.read_bytes() for each in index.folder().glob("*-*")] == [whole]
+    assert [each.read_bytes() for each in index_folder.folder().glob("[0-9a-f]*/*[0-9a-f]")] == [whole]
 
 
 def test_two_jobs_index_the_same_data_at_once(shard):
@@ -227,7 +227,7 @@ def test_a_full_disk(shard, monkeypatch, tmp_path):
     (error,) = on_ranks(1, _on_a_full_disk, shard)
     assert isinstance(error, DataError)
     assert "DATAMODULES_HOME" in str(error)
-    assert not list(index.folder().glob("*-*"))
+    assert not list(index_folder.folder().glob("[0-9a-f]*/*[0-9a-f]"))
 
 
 @pytest.mark.parametrize("transform", [None, IN_WORKERS], ids=["threads", "processes"])

@@ -123,9 +123,10 @@ def test_buckets_follow_the_images_shapes(shapes):
     assert usual == {(48, 80), (80, 48), (64, 64)}
 
 
-def test_buckets_resume_exactly_and_refuse_another_batch_size(shapes):
+def test_buckets_resume_exactly_also_with_another_batch_size(shapes):
     options = {"buckets": True, "image_size": 32}
     whole = fit(folder(shapes, **options), max_epochs=2, callbacks=[SaveAfter(3, "saved.ckpt")])
     assert fit(folder(shapes, **options), "saved.ckpt", max_epochs=2).seen["train"] == whole.seen["train"][3:]
-    with pytest.raises(Exception, match="resume from the end of an epoch"):
-        fit(folder(shapes, batch_size=3, **options), "saved.ckpt", max_epochs=2)
+    seen = [id for batch in whole.seen["train"][:3] for id, _ in batch]
+    rest = fit(folder(shapes, batch_size=3, **options), "saved.ckpt", max_epochs=1).ids()
+    assert sorted(seen + rest) == sorted(set(whole.ids()))

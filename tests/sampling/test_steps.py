@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from datamodules import OptionError, ResumeError
 from datamodules.sampling.blocks import Blocks
+from datamodules.sampling.grouping import ByBucket
 from datamodules.sampling.order import Order
 from datamodules.sampling.steps import Batching
 
@@ -89,7 +90,7 @@ def test_neighbouring_seeds_and_epochs_give_unrelated_orders():
 @given(st.lists(st.integers(0, 4), min_size=40, max_size=150), st.integers(1, 6), st.integers(2, 9), seeds)
 def test_buckets_give_one_shape_to_a_batch_and_equal_steps(buckets, ranks, size, seed):
     bucket_of = np.array(buckets)
-    epoch = Order(len(buckets), shuffle=True, bucket_of=bucket_of).epoch(seed, 0, Batching(ranks, size, True))
+    epoch = Order(len(buckets), shuffle=True, grouping=ByBucket(bucket_of)).epoch(seed, 0, Batching(ranks, size, True))
     made = batches(epoch)
     assert sorted(flat(made)) == list(range(len(buckets)))
     assert all(len(set(bucket_of[each])) == 1 and len(each) <= size for each in made)
@@ -100,7 +101,7 @@ def test_buckets_give_one_shape_to_a_batch_and_equal_steps(buckets, ranks, size,
 @given(st.lists(st.integers(0, 2), min_size=16, max_size=40), st.integers(1, 6), batch_sizes)
 def test_evaluation_keeps_every_sample_in_its_bucket(buckets, ranks, size):
     bucket_of = np.array(buckets)
-    made = batches(Order(len(buckets), bucket_of=bucket_of).epoch(0, 0, Batching(ranks, size, False)))
+    made = batches(Order(len(buckets), grouping=ByBucket(bucket_of)).epoch(0, 0, Batching(ranks, size, False)))
     assert sorted(flat(made)) == list(range(len(buckets)))
     assert all(len(set(bucket_of[each])) == 1 for each in made)
 

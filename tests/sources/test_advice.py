@@ -75,10 +75,13 @@ def turned(array):
     return picture(array, "JPEG", exif=exif)
 
 
-PALETTES = {
-    f"masks/{n}.png": encode(Image.fromarray(TOP * level).convert("RGB").quantize(2))
-    for n, level in enumerate((255, 0))
-}
+def paletted(numbers, colours):
+    image = Image.fromarray(numbers)
+    image.putpalette(colours)
+    return encode(image)
+
+
+PALETTES = {"masks/0.png": paletted(1 - TOP, [255] * 3 + [0] * 3), "masks/1.png": paletted(TOP * 0, [0] * 3)}
 TWICE = [f"{above}{name}/1.png" for above in ("", "Leaves/") for name in ("rust", "scab")]
 LISTED = {f"{kind}/{n}.png": each for n in range(2) for kind, each in (("images", PNG), ("masks", picture(TOP)))}
 

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from torchvision.transforms import v2
 
-from datamodules import DataError, ManifestDataModule, ResumeError, WebDatasetDataModule
+from datamodules import DataError, ManifestDataModule, WebDatasetDataModule
 from datamodules.loading import read_ahead
-from datamodules.system import storage
+from datamodules.system import retry
 from datamodules.table import remote
 from tests.data import PLAIN, TO_FLOAT, ids, jpeg, pixels, tar
 from tests.servers import http_server, s3_server
@@ -35,7 +35,7 @@ def data(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _small_blocks_and_short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "_SMALLEST_BLOCK", 40_000)
-    monkeypatch.setattr(storage, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture
@@ -81,8 +81,19 @@ def test_a_restart_reads_neither_the_index_nor_the_past_again(data, server, kind
     assert fit(module(kind, server.url), "saved.ckpt", max_epochs=1).seen["train"] == whole.seen["train"][16:]
     footers = 2 * 3 * 65536 * (kind == "parquet")  # Arrow reads this much of each file, in prepare_data and setup
     assert server.sent - footers < 0.6 * size_of(data, kind)
-    with pytest.raises(ResumeError, match="remote data"):
-        fit(module(kind, server.url, rank=0, world_size=2), "saved.ckpt", max_epochs=1)
+
+
+def _interrupted_or_resumed(kind, url, checkpoint):
+    saving = [] if checkpoint else [SaveAfter(4, "saved.ckpt")]
+    return fit(module(kind, url), checkpoint, max_epochs=1, callbacks=saving).seen["train"]
+
+
+def test_a_resume_from_two_ranks_on_three_gives_the_unseen_samples(server, kind):
+    before = succeeded(on_ranks(2, _interrupted_or_resumed, kind, server.url, None))
+    after = succeeded(on_ranks(3, _interrupted_or_resumed, kind, server.url, "saved.ckpt"))
+    unseen = in_step_order([steps[4:] for steps in before])
+    assert sorted(id for id, _ in in_step_order(after)) == sorted(id for id, _ in unseen)
+    assert len(unseen) == 150 - 4 * 2 * 8
 
 
 def test_cached_samples_are_not_fetched_again(server, kind):
@@ -107,17 +118,17 @@ def test_a_compressed_shard(server):
     assert ids(WebDatasetDataModule(f"{server.url}/packed.tgz", **PLAIN).train_dataloader()) == ["packed.tgz/0"]
 
 
-def test_retries_are_bounded_and_no_credential_is_shown(data, caplog):
+def test_retries_are_bounded_and_no_credential_is_shown(data, caplog, monkeypatch):
     with http_server(data) as running, caplog.at_level(logging.DEBUG, "datamodules"):
         url = running.url.replace("//", "//user:hunter2@")
         signed = WebDatasetDataModule(f"{url}/0.tar?signature=hunter2", **OPTIONS)
         shown = [ids(signed.train_dataloader()), signed.state_dict(), signed, repr(signed)]
-        running.drop_every, running.requests = 1, 0
+        running.drop_every = 1
+        monkeypatch.setattr(retry, "PATIENCE", 0.2)
         for failing in (signed.train_dataloader, WebDatasetDataModule(f"{url}/gone.tar?signature=hunter2").setup):
             with pytest.raises(DataError, match=r"(0|gone)\.tar cannot be read") as raised:
                 ids(failing())
             shown.append(traceback.format_exception(raised.value, limit=0))
-        assert running.requests <= 12 * storage.ATTEMPTS
     assert "hunter2" not in f"{shown} {caplog.text}"
 
 
@@ -150,7 +161,7 @@ def test_a_server_without_tags_cannot_pass_one_shard_off_as_another(tmp_path):
 
 
 def test_a_password_with_a_slash_is_hidden_too():
-    assert storage.without_secrets("http://me:pa/ss@host:80/a@2x.tar") == "http://host:80/a@2x.tar"
+    assert retry.without_secrets("http://me:pa/ss@host:80/a@2x.tar") == "http://host:80/a@2x.tar"
 
 
 def test_a_block_is_freed_after_its_last_use(server, monkeypatch):

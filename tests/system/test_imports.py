@@ -47,7 +47,8 @@ print(sorted({name.partition(".")[0] == "datamodules" for name in callers}))
 
 def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    declared = {canonicalize_name(Requirement(each).name) for each in project["dependencies"]}
+    required = [*project["dependencies"], *project["optional-dependencies"]["transformers"]]
+    declared = {canonicalize_name(Requirement(each).name) for each in required}
     imported = set()
     for node in (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.Import):

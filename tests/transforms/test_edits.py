@@ -69,7 +69,10 @@ def colour_steps(draw):
 @settings(max_examples=500)
 @given(images(), colour_steps())
 def test_colour_steps_give_pillows_pixels_for_the_same_parameters(image, step):
-    assert gap(fused(step)(image, 0), step(image)).max() == 0
+    # A blend rounds down, as on tensors and in older Pillows. Pillow 13.1 rounds to the nearest.
+    blends = type(step).__name__ in ("ColorJitter", "RandomAdjustSharpness")
+    excess = np.asarray(step(image), int) - np.asarray(fused(step)(image, 0))
+    assert 0 <= excess.min() <= excess.max() <= blends
 
 
 @given(images(), st.floats(-0.5, 0.5))

@@ -10,7 +10,6 @@ import tarfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
@@ -59,7 +58,7 @@ def seekable(file: File) -> File:
         except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise DataError(f"{file.title} is damaged or cut off: {error}. Fetch it again.") from None
 
-    return derived(file, "unpacked", unpack, in_use_for=timedelta(weeks=1))
+    return derived(file, "unpacked", unpack)
 
 
 class _Copied(NamedTuple):

@@ -4,7 +4,6 @@ import json
 import logging
 import posixpath
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,15 +14,15 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, summarize
 from datamodules.sources import arrow, patterns
-from datamodules.sources.index import indexed
+from datamodules.sources.index import index_each, indexed
 from datamodules.sources.naming import look_like_splits
 from datamodules.sources.objects.annotations import Classes
 from datamodules.sources.objects.records import with_objects
 from datamodules.sources.selection import Selection
 from datamodules.sources.tar.members import seekable
 from datamodules.sources.tar.samples import KEY, PROBLEM, SPAN, samples_in
-from datamodules.system.progress import track
-from datamodules.system.storage import File, NotFoundError, RefusedError, RemoteFile
+from datamodules.system.retry import NotFoundError, RefusedError
+from datamodules.system.storage import File, RemoteFile
 from datamodules.table import Column, ImageColumn, Numbers, Spans, Table, Values
 from datamodules.table.columns import Arrow, Rows
 from datamodules.table.fields import IMAGE, IMAGE_FIELDS, IMAGES, LABEL, MESSAGES, QUESTION, TEXT
@@ -39,8 +38,7 @@ PACK_NOTE = "datamodules-pack.json"
 
 def index_shards(shards: Sequence[File], selection: Selection) -> list[tuple[File, pa.Table]]:
     """For each shard, the file to read it from, and a row for each of its samples."""
-    with ThreadPoolExecutor(8) as pool:
-        return list(track(pool.map(partial(_index, selection=selection), shards), "Indexing shards", len(shards)))
+    return index_each(partial(_index, selection=selection), shards, "Indexing shards")
 
 
 def read_shards(shards: Sequence[File], folder: str, split: str, selection: Selection, skipped: Skipped) -> Table:
