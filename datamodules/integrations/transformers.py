@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,16 @@ class Trainer(transformers.Trainer):
         finally:
             self.data.teardown()
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint keeps the weights' present names. Under their old ones, a resume would load none of LLaVA's."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if _internal_call and isinstance(model, transformers.PreTrainedModel):
+            vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            vars(model).pop("save_pretrained", None)
+
     def evaluation_loop(self, dataloader: Any, *positional: Any, **arguments: Any) -> Any:
         """The loss is the mean over all labels. The Trainer's own is over batches, and so changes with the ranks."""
         self._losses = torch.zeros(2, dtype=torch.float64)
@@ -130,10 +141,8 @@ class _Saver(transformers.TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.should_save:
-            with replacing(
-                Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", STATE_FILE)
-            ) as partial:
-                partial.write_text(json.dumps({"state": self._data.state_dict(), "step": _step_of(args)}))
+            with replacing(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", STATE_FILE)) as path:
+                path.write_text(json.dumps({"state": self._data.state_dict(), "step": _step_of(args)}))
 
 
 def _step_of(args: Any) -> list[int]:

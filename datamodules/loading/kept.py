@@ -17,6 +17,7 @@ from datamodules.table.remote import RemoteColumn
 # The later passes that it takes to win back the cost of keeping a picture. That is writing to new memory, and for a
 # JPEG that is kept whole, decoding more than its crop.
 _TO_REPAY_REMOTE, _TO_REPAY, _TO_REPAY_WHOLE_JPEG = 1, 2, 3
+_ABSENT = -1  # in a memo, where 0 is a row that has not been looked for
 
 
 class Progress(NamedTuple):
@@ -56,7 +57,7 @@ class KeptPictures:
         self._seen = self._seen_bytes = 0
 
     def locate(self, rows: Indices) -> Located | None:
-        if self._memo and (offsets := offsets_in(self._memo)[rows]).any():
+        if self._memo and (offsets := offsets_in(self._memo)[rows].clip(min=0)).any():
             return Located(*self.cache.store.locate(offsets))
         return None
 
@@ -74,9 +75,14 @@ class KeptPictures:
                 return False
         return self.cache.is_on_disk or self._is_remote or progress.passes_left >= _TO_REPAY_WHOLE_JPEG
 
+    def may_have(self, row: int) -> bool:
+        """A quick look, for when nothing is to be added."""
+        is_absent = self._memo is not None and offsets_in(self._memo)[row] == _ABSENT
+        return not is_absent and self.cache.has_pictures
+
     def find(self, row: int) -> tuple[int, bytes]:
         """The offset of the row's record, or else 0 and the key of its file as that is now."""
-        if self._memo and (offset := int(offsets_in(self._memo)[row])):
+        if self._memo and (offset := int(offsets_in(self._memo)[row])) > 0:
             return offset, b""
         key = self.cache.key(self._recipe, self._column.stamp(row))
         return self._remember(row, self.cache.follow(key) if self.cache.is_on_disk else self.cache.find(key)), key
@@ -93,6 +99,6 @@ class KeptPictures:
             self.cache.link(key, by_content)
 
     def _remember(self, row: int, offset: int) -> int:
-        if self._memo and offset:
-            offsets_in(self._memo)[row] = offset
+        if self._memo:
+            offsets_in(self._memo)[row] = offset or _ABSENT
         return offset

@@ -149,7 +149,7 @@ class Part:
         return {
             name: self.cache.seek_indexes(len(column), self._shared_name(name))
             for name, column in self.table.decoded.items()
-            if self.cache and self.lasting and self.table.fields[name].kind is not Kind.MASK
+            if self.cache and self.lasting and (name == IMAGE or self.table.fields[name].kind is not Kind.MASK)
         }
 
     def formats(self, bucket: int) -> Formats | None:

@@ -152,7 +152,7 @@ class ImageReader:
             frame.parameters_for(picture.original)
             return picture, self.passes
         kept, keeps, key, by_content = self._kept, False, b"", None
-        if kept and ((keeps := kept.may_pay(frame.progress)) or kept.cache.has_pictures):
+        if kept and ((keeps := kept.may_pay(frame.progress)) or kept.may_have(row)):
             offset, key = kept.find(row)
             if not offset and kept.cache.is_on_disk:
                 data = self.column.read(row) if data is None else data
@@ -181,7 +181,7 @@ class ImageReader:
         return picture, self.after_cache
 
     def is_cached(self, row: int) -> bool:
-        offset = self._kept and self._kept.cache.has_pictures and self._kept.find(row)[0]
+        offset = self._kept and self._kept.may_have(row) and self._kept.find(row)[0]
         return bool(offset and self._kept and self._kept.cache.store.picture(offset))
 
     def _pixels_or_marks(self, row: int, data: bytes, keeps: bool, progress: Progress) -> tuple[bool, Marks]:
@@ -189,10 +189,11 @@ class ImageReader:
         is_only_pass = progress.is_first_pass and progress.passes_left < 1
         if not (self._kept and self._seek_indexes) or is_only_pass or self._before_cache:
             return keeps, NO_MARKS
-        if (size := seekable_size(data)) is None:
-            return keeps, NO_MARKS
-        if keeps and self._kept.pays_for_jpeg(3 * math.prod(size) // self._reduction(size) ** 2, progress):
-            return True, NO_MARKS
+        if keeps or not self._seek_indexes.has(row):
+            if (size := seekable_size(data)) is None:
+                return keeps, NO_MARKS
+            if keeps and self._kept.pays_for_jpeg(3 * math.prod(size) // self._reduction(size) ** 2, progress):
+                return True, NO_MARKS
         self._kept.cache.leave_room_for_seek_indexes()
         return False, self._seek_indexes.marks(row, data)
 

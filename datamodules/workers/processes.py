@@ -1,9 +1,11 @@
 """Worker processes. They keep Python's work for each sample off the GIL that training needs."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import sys
 import threading
@@ -23,6 +25,8 @@ from datamodules.workers.transport import Borrower, Channel, Lender, Parcel
 from datamodules.workers.workspace import Allocate, Recycler, Workspace
 
 Handler = Callable[[Any, Workspace], Any]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 _parent_ends: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -109,7 +113,7 @@ class Worker:
 
     def _receive(self, allocate: Allocate) -> Any:
         # The process's own children may hold its pipe open after it has died.
-        while not self.channel.pipe.poll(1.0):
+        while not self.channel.has_message(1.0):
             if not self._process.is_alive():
                 raise EOFError
         reply = self.channel.pipe.recv()
@@ -129,6 +133,7 @@ def _serve(pipe: Connection, services: Mapping[int, Service] | None, signals: se
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+    _reuse_freed_memory()
     channel, lender, recycler = Channel(pipe), Lender(), Recycler(keep=8)
     try:
         services = _unpacked(pipe.recv(), channel) if services is None else services
@@ -145,6 +150,14 @@ def _serve(pipe: Connection, services: Mapping[int, Service] | None, signals: se
                 channel.send(parcel, [each.descriptor for each in files])
     except (EOFError, OSError):
         os._exit(0)
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would hand each large tensor back to the system, and touching new pages can take longer than the work."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _unpacked(parcel: Parcel, channel: Channel) -> Mapping[int, Service]:

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import pickle
+import select
 import socket
 import weakref
 from collections import deque
@@ -51,9 +52,14 @@ class Channel:
         self.pipe = pipe
         self._socket = socket.fromfd(pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.setblocking(True)
+        self._poll = select.poll()  # the pipe's own `poll` makes a selector for each call
+        self._poll.register(pipe, select.POLLIN)
+
+    def has_message(self, seconds: float) -> bool:
+        return bool(self._poll.poll(1000 * seconds))
 
     def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
-        self.pipe.send(message)
+        self.pipe.send_bytes(pickle.dumps(message, 5))
         for descriptor in descriptors:
             socket.send_fds(self._socket, [b"."], [descriptor])
 
