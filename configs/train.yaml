@@ -15,6 +15,7 @@ defaults:
 task: fit # or validate, test or predict, which need ckpt_path
 ckpt_path: null # with task=fit, resumes
 seed: 0
+optimized_metric: null # what a sweeper is told; null is val/loss
 output_dir: ${hydra:runtime.output_dir}
 predictions: ${output_dir}/predictions.csv
 

@@ -1,5 +1,10 @@
 """PyTorch Lightning DataModules for image and image+text data."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("datamodules needs Linux or macOS, for their file locks and shared memory. On Windows, use WSL.")
+
 from datamodules import collate
 from datamodules.errors import DataError, DataModulesError, OptionError, ResumeError, WorkerError
 from datamodules.modules.base import DataModule

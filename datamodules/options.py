@@ -132,7 +132,7 @@ class Options:
 
     num_workers: int | Auto = _option(
         "auto",
-        'Threads, or processes if your own code runs. "auto" is this rank\'s share of the cores; 0 runs in the caller.',
+        'Worker processes, or threads for small data. "auto" is this rank\'s share of the cores; 0 runs in the caller.',
         _whole(0),
     )
     prefetch_factor: int = _option(

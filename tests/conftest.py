@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     for pattern in (".*LeafSpec", ".*exists and is not empty", "Total length of `list`", ".*ckpt_path"):
         config.addinivalue_line("filterwarnings", f"ignore:{pattern}")
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,3 +32,16 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     yield
     for name in os.environ.keys() - before.keys():  # seed_everything and Lightning's launchers leave some
         del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def _drawn(tmp_path_factory):
+    from datamodules.tools import draw_demo
+
+    return draw_demo(tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture
+def demo(_drawn, tmp_path):
+    """The manual's data, in the working folder."""
+    (tmp_path / "demo").symlink_to(_drawn)

@@ -4,25 +4,20 @@ import doctest
 import inspect
 import re
 import shlex
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import docstring_parser
 import lightning
-import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
 
 import datamodules
 from datamodules import collate, tools
-from datamodules.app import demo
 from datamodules.options import OPTIONS
 from tests.app.running import command
-from tests.data import TO_FLOAT, class_folders, jpeg, npy, png, tar, write
-from tests.objects.scenes import coco
-from tests.tiny import clip_processor
+from tests.data import TO_FLOAT, write
+from tests.language.families import llava
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,7 +30,7 @@ BLOCK = re.compile(
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.head = torch.nn.Linear(3 * 16 * 16, 2)
+        self.head = torch.nn.Linear(3 * 16 * 16, 3)
 
     def training_step(self, batch):
         images, labels = batch
@@ -46,38 +41,16 @@ class Model(lightning.LightningModule):
 
 
 @pytest.fixture
-def names(tmp_path, monkeypatch):
-    """The files and variables that the examples speak of."""
-    files = sorted(class_folders(tmp_path / "photos", 30, ["ants", "bees"]).glob("*/*"))
-    rows = [f"{file.relative_to(tmp_path)},{file.parent.name},site {n // 2}\n" for n, file in enumerate(files)]
-    write(tmp_path, {"labels.csv": "".join(["image,species,site\n", *rows])})
-    for n in range(2):
-        write(
-            tmp_path / "circles",
-            {f"images/{n}.png": png(n), f"conditioning_images/{n}.png": png(n), f"prompts/{n}.txt": "a circle"},
-        )
-        write(tmp_path / "circles", {f"depths/{n}.npy": npy(np.ones((30, 40)))})
-        tar(tmp_path / f"shards/train-00{n}.tar", {"0.jpg": jpeg(n)})
-    with closing(sqlite3.connect("samples.db")) as database, database:
-        database.execute("CREATE TABLE samples (name, image, label)")
-        database.executemany(
-            "INSERT INTO samples VALUES (?, ?, ?)", [(each.name, each.read_bytes(), each.parent.name) for each in files]
-        )
-    coco(tmp_path / "scenes")
-    monkeypatch.setattr(demo, "_COUNTS", {"train": 2})
+def names(demo):
+    """The variables that the examples leave to the reader."""
     transform = v2.Compose([v2.RandomResizedCrop(16), *TO_FLOAT])
-    return {
-        "model": Model(),
-        "my_torchvision_transform": transform,
-        "processor": clip_processor(),
-        "__name__": __name__,
-    }
+    return {"model": Model(), "my_torchvision_transform": transform, "processor": llava()[0], "__name__": __name__}
 
 
 def run_line(line):
     words = shlex.split(line.replace("python train.py", "datamodules train"), comments=True)
     if words[0] == "datamodules":
-        quick = ["trainer.max_epochs=1", "data.image_size=16"] * (words[1] == "train")
+        quick = ["trainer.max_epochs=1", "trainer.limit_train_batches=2", "data.image_size=16"] * (words[1] == "train")
         flags = [word for word in words[2:] if word == "--multirun"]
         assert command(words[1], *flags, *(word for word in words[2:] if word not in flags), *quick) == 0, line
 
@@ -85,12 +58,15 @@ def run_line(line):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_examples_run(page, names, tmp_path):
+def test_the_examples_run(page, names, tmp_path, capsys):
     for block in BLOCK.finditer(page.read_text()):
         if block["file"]:
             write(tmp_path, {block["file"]: block["code"]})
         elif block["kind"] == "python" and not block["note"]:
-            exec(compile(block["code"], str(page), "exec"), dict(names))
+            exec(compile(block["code"], str(page), "exec"), names if page.stem == "tutorial" else dict(names))
+            printed = re.split(r"[\r\n]", capsys.readouterr().out)
+            for shown, goes_on in re.findall(r"^print\(.*\)  # (.*?)(…?)$", block["code"], re.MULTILINE):
+                assert any(line.startswith(shown) if goes_on else line == shown for line in printed), (shown, printed)
         elif block["kind"] == "sh" and not block["note"]:
             for line in block["code"].splitlines():
                 run_line(line)
@@ -138,3 +114,8 @@ def test_a_public_name_documents_its_arguments_and_gives_an_example(public):
 def test_the_examples_of_the_collate_components_give_what_they_show():
     results = doctest.testmod(collate)
     assert (results.failed, results.attempted) == (0, 6)
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
+    assert {each.__name__ for each in PUBLIC if callable(each)} - listed <= {"BytesList"}

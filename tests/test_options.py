@@ -187,3 +187,12 @@ def test_an_option_may_be_set_in_hparams(tmp_path):
     data = folder(class_folders(tmp_path, 6))
     data.hparams.batch_size = 1
     assert len(data.train_dataloader()) == 6
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_lightning_cli_keeps_a_count_in_a_config_file_whole(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(sys, "argv", ["program"])
+    options = f"root: {class_folders(tmp_path / 'data', 30)}, val_split: {count}, test_split: {count}, subset: {count}"
+    (tmp_path / "run.yaml").write_text(f"data: {{{options}}}\ntrainer: {{logger: false}}")
+    data = LightningCLI(Recorder, ImageFolderDataModule, args=["--config=run.yaml"], run=False).datamodule
+    assert [len(data.dataset(split)) for split in ("train", "val", "test")] == [count] * 3

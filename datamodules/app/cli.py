@@ -28,7 +28,9 @@ def main() -> None:
         return
     parser = _parser()
     arguments, overrides = parser.parse_known_args()
-    if strays := [each for each in overrides if each.startswith("-") or "=" not in each or arguments.run is _cache]:
+    if strays := [
+        each for each in overrides if each.startswith("-") or "=" not in each or arguments.run in (_cache, _demo)
+    ]:
         parser.error(f"unrecognized arguments: {' '.join(strays)}")
     arguments.overrides = overrides
     with short_errors():
@@ -69,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     cache = command(_cache, takes_data=False)
     cache.add_argument("folder", nargs="?", help="a cache_dir; without one, the indexes of tars and large manifests")
     cache.add_argument("--clear", action="store_true", help="delete what is listed, unless a job is using it")
+    demo = command(_demo, takes_data=False)
+    demo.add_argument("folder", nargs="?", default="demo", help="default: %(default)s")
     return parser
 
 
@@ -114,6 +118,11 @@ def _pack(arguments: Arguments) -> None:
 def _bench(arguments: Arguments) -> None:
     """Measure the loader on your data and machine: its rate, its path and its slowest stage."""
     print(tools.bench(_data(arguments), arguments.split, arguments.seconds))
+
+
+def _demo(arguments: Arguments) -> None:
+    """Draw the small data sets that the manual's examples use."""
+    print(f"The demo data is in {tools.draw_demo(arguments.folder)}")
 
 
 def _cache(arguments: Arguments) -> None:

@@ -1,14 +1,16 @@
 """The training entry: fit, test or predict."""
 
+import argparse
 import json
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hydra
 import torch
@@ -37,9 +39,17 @@ def main(command: Sequence[str] = ()) -> None:
 
     def job(config: DictConfig) -> float | None:
         with short_errors(), _one_job(command, arguments, config.output_dir):
-            return run(config).get("val/loss")  # for sweepers
+            return _for_sweepers(run(config), config.optimized_metric)
 
-    hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
+    # Python 3.14's argparse checks each help text as it is added, and one of Hydra 1.3's is no string.
+    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+        hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
+
+
+def _for_sweepers(metrics: Mapping[str, float], name: str | None) -> float | None:
+    if name is not None and name not in metrics:
+        raise OptionError(f"optimized_metric is {name!r}, which the run did not log. {suggest(name, metrics)}")
+    return metrics.get(name or "val/loss")
 
 
 def run(config: DictConfig) -> dict[str, float]:

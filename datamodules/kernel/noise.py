@@ -5,9 +5,9 @@ Each is in place on C×H×W values in any layout.
 
 import math
 from enum import IntEnum
+from statistics import NormalDist
 
 import numpy as np
-import torch
 
 from datamodules.kernel.edits import Arguments
 from datamodules.kernel.store import Array, Floats
@@ -15,11 +15,8 @@ from datamodules.system.hashing import scramble, uniform
 from datamodules.system.jit import inline, inner
 
 _BITS = 16  # for each normal value, so a hash gives four, and none lies beyond 4.3 deviations
-_QUANTILES = (
-    torch.special.ndtri((torch.arange(1 << _BITS, device="cpu", dtype=torch.float64) + 0.5) / (1 << _BITS))
-    .float()
-    .numpy()
-)
+# Not by torch, whose threads would start on import, and hang any process that is forked afterwards.
+_QUANTILES = np.fromiter(map(NormalDist().inv_cdf, ((np.arange(1 << _BITS) + 0.5) / (1 << _BITS)).tolist()), np.float32)
 
 
 class Patch(IntEnum):

@@ -32,7 +32,7 @@ def home() -> Path:
         return Path(given)
     usual = platformdirs.user_cache_path("datamodules")
     nearest = next(each for each in (usual, *usual.parents) if os.path.exists(each))
-    return usual if os.access(nearest, os.W_OK) else _temporary_home()
+    return usual if nearest.is_dir() and os.access(nearest, os.W_OK) else _temporary_home()
 
 
 @cache

@@ -1,7 +1,9 @@
 """A loop of the shape that the training scripts of `diffusers` have, on real ranks."""
 
 import math
+from functools import partial
 
+import pytest
 import torch
 from accelerate import Accelerator
 from diffusers import ControlNetModel, UNet2DConditionModel
@@ -9,43 +11,77 @@ from diffusers.optimization import get_scheduler
 
 from datamodules.integrations.accelerate import accelerate_loader
 from tests.modules.cases import COUNT, module
+from tests.tiny import tokenizer
 from tests.training import in_step_order, on_ranks, succeeded
 
 EPOCHS, ACCUMULATION = 3, 4
+_BLOCKS = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+_TINY = {
+    "in_channels": 3,
+    "out_channels": 3,
+    "norm_num_groups": 2,
+    "cross_attention_dim": 4,
+    "layers_per_block": 1,
+    **_BLOCKS,
+}
 
 
-def _models():
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
-    unet = UNet2DConditionModel(
-        in_channels=3, out_channels=3, norm_num_groups=2, cross_attention_dim=4, layers_per_block=1, **blocks
-    )
-    return unet.requires_grad_(False), ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=[4])
+class _ControlNet(torch.nn.Module):
+    options = {"image_size": 8}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.unet = UNet2DConditionModel(**_TINY)
+        self.controlnet = ControlNetModel.from_unet(self.unet, conditioning_embedding_out_channels=[4])
+        self.unet.requires_grad_(False)
+
+    def forward(self, batch):
+        given = batch["image"], 1, torch.ones(len(batch["id"]), 1, 4)
+        down, middle = self.controlnet(*given, batch["conditioning_image"], return_dict=False)
+        return self.unet(*given, down_block_additional_residuals=down, mid_block_additional_residual=middle).sample
 
 
-def _train(root, resume=None, skips=False):
+class _Sdxl(torch.nn.Module):
+    options = {  # noqa: RUF012
+        "buckets": [(8, 8), (16, 8)],
+        "extra_fields": ["original_size", "crop_top_left"],
+        "tokenizer": [tokenizer(4), tokenizer(4)],
+    }
+
+    def __init__(self):
+        super().__init__()
+        added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 2}
+        self.unet = UNet2DConditionModel(**_TINY, **added, projection_class_embeddings_input_dim=4 + 6 * 2)
+
+    def forward(self, batch):
+        target_size = torch.tensor(batch["image"].shape[2:]).expand(len(batch["id"]), 2)
+        time_ids = torch.cat([batch["original_size"], batch["crop_top_left"], target_size], dim=1)
+        added = {"time_ids": time_ids, "text_embeds": batch["input_ids_2"] / 100}
+        return self.unet(batch["image"], 1, batch["input_ids"][:, None] / 100, added_cond_kwargs=added).sample
+
+
+def _train(kind, root, resume=None, skips=False):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION)
     loader = accelerate_loader(
-        module("paired", root, batch_size=2, val_split=0, image_size=8, num_workers=0), accelerator
+        module("paired", root, batch_size=2, val_split=0, num_workers=0, **kind.options), accelerator
     )
-    unet, controlnet = _models()
-    optimizer = torch.optim.SGD(controlnet.requires_grad_().parameters(), 0.1)
+    torch.manual_seed(0)
+    model = kind()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     updates = math.ceil(math.ceil(len(loader) / accelerator.num_processes) / ACCUMULATION)
     scheduler = get_scheduler(
         "linear", optimizer, num_warmup_steps=0, num_training_steps=EPOCHS * updates * accelerator.num_processes
     )
-    controlnet, optimizer, loader, scheduler = accelerator.prepare(controlnet, optimizer, loader, scheduler)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     step, seen, rates = resume or 0, [], []
     if resume:
         accelerator.load_state(f"step-{resume}")
     for epoch in range(step // updates, EPOCHS):
         is_first = skips and epoch == resume // updates
         for batch in accelerator.skip_first_batches(loader, step % updates * ACCUMULATION) if is_first else loader:
-            with accelerator.accumulate(controlnet):
-                given = batch["image"], 1, torch.ones(len(batch["id"]), 1, 4)
-                down, middle = controlnet(*given, batch["conditioning_image"], return_dict=False)
-                output = unet(*given, down_block_additional_residuals=down, mid_block_additional_residual=middle)
-                accelerator.backward((output.sample - torch.randn_like(output.sample)).square().mean())
+            with accelerator.accumulate(model):
+                output = model(batch)
+                accelerator.backward((output - torch.randn_like(output)).square().mean())
                 for each in (optimizer.step, scheduler.step, optimizer.zero_grad):
                     each()
             seen.append(batch["id"])
@@ -55,7 +91,7 @@ def _train(root, resume=None, skips=False):
                 if not resume:
                     accelerator.save_state(f"step-{step}")
     accelerator.wait_for_everyone()
-    return seen, rates, sum(float(each.detach().sum()) for each in controlnet.parameters())
+    return seen, rates, sum(float(each.detach().sum()) for each in model.parameters())
 
 
 def _gather(root):
@@ -70,13 +106,15 @@ def _gather(root):
     return torch.cat([indices for indices, _ in gathered]).tolist(), len({id for _, own in gathered for id in own})
 
 
-def _all(root):
-    return _train(root), _train(root, 3), _train(root, 3, skips=True), _train(root, 4), _gather(root)
+def _all(kind, root):
+    train = partial(_train, kind, root)
+    return train(), train(3), train(3, skips=True), train(4), _gather(root)
 
 
-def test_the_schedule_accumulation_resume_and_metrics_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("kind", [_ControlNet, _Sdxl])
+def test_the_schedule_accumulation_resume_and_metrics_on_two_ranks(tmp_path, kind):
     module("paired", tmp_path)
-    outcomes = succeeded(on_ranks(2, _all, tmp_path))
+    outcomes = succeeded(on_ranks(2, _all, kind, tmp_path))
     assert len(set(in_step_order([whole[0][:6] for whole, *_ in outcomes]))) == COUNT
     for (seen, rates, weights), in_mid_epoch, skipping, at_an_end, gathered in outcomes:
         assert rates == [5, 4, 3, 2, 1, 0]  # two updates in each epoch of six batches

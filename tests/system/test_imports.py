@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import datamodules
-from tests.data import write
+from tests.data import jpeg, tar, write
 
 PACKAGE = Path(datamodules.__file__).parent
 
@@ -58,3 +58,33 @@ def test_every_package_that_is_imported_is_declared():
     distributions = packages_distributions()
     foreign = imported - sys.stdlib_module_names - {"datamodules"}
     assert {name for name in foreign if declared.isdisjoint(map(canonicalize_name, distributions[name]))} == set()
+
+
+def test_windows_gets_a_clear_message():
+    code = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); sys.platform = 'win32'; import datamodules"
+    assert "use WSL" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_without_a_folder_to_write_to(tmp_path, monkeypatch):
+    """Not even root can make a folder within a file, so those stand in for folders that are read-only."""
+    shutil.copytree(PACKAGE, tmp_path / "datamodules", ignore=shutil.ignore_patterns("__pycache__"))
+    for package in list(tmp_path.rglob("__init__.py")):
+        package.with_name("__pycache__").touch()
+    tar(tmp_path / "a.tar", {"0.jpg": jpeg(0), "0.cls": "4"})
+    for name in ("DATAMODULES_HOME", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", "/dev/null")
+    code = "import datamodules as d; print(d.__file__, d.WebDatasetDataModule('a.tar', val_split=0).num_classes)"
+    assert python(code) == f"{tmp_path}/datamodules/__init__.py 5"
+
+
+def test_torch_still_works_in_a_process_that_is_forked_after_the_import(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    code = """
+import os, signal, torch, datamodules
+if not os.fork():
+    signal.alarm(30)
+    os._exit(int(torch.ones(1 << 20).exp().sum() < 0))
+print(os.wait()[1])
+"""
+    assert python(f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}){code}") == "0"
