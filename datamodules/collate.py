@@ -34,7 +34,7 @@ class BytesList:
     Args:
         values: One for each sample.
 
-    Example:
+    Examples:
         >>> list(BytesList([b"ab", b"c"]))
         [b'ab', b'c']
     """
@@ -60,7 +60,7 @@ class BytesList:
 class Collate:
     """The default: stacks tensors and numbers; keeps strings, PIL images, metadata and ragged values as lists.
 
-    Example:
+    Examples:
         >>> Collate()([{"x": 1, "text": "a"}, {"x": 2, "text": "b"}])
         {'text': ['a', 'b'], 'x': tensor([1, 2])}
     """
@@ -159,7 +159,7 @@ class Collate:
 class Concatenate(Collate):
     """Joins tensors along their first axis, for samples that hold several rows each.
 
-    Example:
+    Examples:
         >>> Concatenate()([torch.ones(2, 5), torch.ones(3, 5)]).shape
         torch.Size([5, 5])
     """
@@ -181,7 +181,7 @@ class Pad(Collate):
         value: What to pad with.
         ignore_index: What to pad masks with. None is the module's, or else 255.
 
-    Example:
+    Examples:
         >>> Pad()([{"x": [1, 2]}, {"x": [3]}])["x"].tolist()
         [[1, 2], [3, 0]]
     """
@@ -223,7 +223,7 @@ class CenterCrop(Collate):
     Args:
         size: A side, or a height and a width. None is the least height and width in the batch.
 
-    Example:
+    Examples:
         >>> CenterCrop()([torch.ones(3, 8, 6), torch.ones(3, 4, 9)]).shape
         torch.Size([2, 3, 4, 6])
     """
@@ -266,7 +266,7 @@ class Mix(Collate):
         switch_prob: The probability of CutMix, where both are on.
         label_smoothing: The share of each label that is spread over all the classes, mixed or not.
 
-    Example:
+    Examples:
         >>> Mix(num_classes=3)([(torch.ones(3, 8, 8), 0), (torch.zeros(3, 8, 8), 2)])[1].shape
         torch.Size([2, 3])
     """

@@ -30,7 +30,7 @@ class ShuffleTags(TagTransform):
         keep: How many tags at the start stay there, as a trigger word should.
         separator: What stands between the tags.
 
-    Example:
+    Examples:
         >>> ShuffleTags(keep=1)("sks dog, grass, sitting").startswith("sks dog, ")
         True
     """
@@ -48,7 +48,7 @@ class DropTags(TagTransform):
         keep: How many tags at the start are never left out.
         separator: What stands between the tags.
 
-    Example:
+    Examples:
         >>> DropTags(1.0, keep=1)("sks dog, grass, sitting")
         'sks dog'
     """

@@ -27,7 +27,7 @@ def accelerate_loader(data: DataModule, accelerator: Accelerator, split: str = "
         accelerator: The script's own.
         split: As for `DataModule.dataloader`.
 
-    Example:
+    Examples:
         >>> train_dataloader = accelerate_loader(data, accelerator)
         >>> model, optimizer, train_dataloader = accelerator.prepare(model, optimizer, train_dataloader)
     """

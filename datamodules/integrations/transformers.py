@@ -35,7 +35,7 @@ class Trainer(transformers.Trainer):
         data: Any of this package's DataModules. `evaluate` and `predict` take the name of a split.
         **arguments: Those of `transformers.Trainer`.
 
-    Example:
+    Examples:
         >>> Trainer(model, TrainingArguments("run"), data=data).train(resume_from_checkpoint=True)
     """
 

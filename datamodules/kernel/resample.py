@@ -31,6 +31,8 @@ from datamodules.system.jit import inline, inner, jit
 # The columns of `layouts`, which has a row for each picture in `memory`.
 OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LEFT = range(9)
 
+_BAND_PIXELS = 1024
+
 
 @jit(nogil=True, error_model="numpy")
 def render(
@@ -47,7 +49,9 @@ def render(
     shape = image_shape(out, interleaved)
     _, height, width = shape
     stride = -(-width // PIXELS) * PIXELS
-    planes = np.zeros(3 * stride, np.float32)
+    # Rows that are only copied are so quick that storing each by itself would take most of their time.
+    band = max(1, _BAND_PIXELS // stride) if stride == width else 1
+    planes = np.zeros(3 * band * stride, np.float32)
     padded = np.empty(width, np.int64)  # the columns that are padding
     flat = out.reshape(-1)
     mixed = colours[MIX, 0] != 0
@@ -73,29 +77,34 @@ def render(
         # One pixel for each needs no blending, and most of a row is usually one run, forwards or backwards.
         copies = row_weights.shape[1] == 1 and column_weights.shape[1] == 1
         line = planes if copies else np.zeros(span + LANES, np.float32)
-        run = _middle_run(lefts) if copies and channels == 3 else (0, 0, 1)
+        run = _middle_run(lefts) if copies else (0, 0, 1)
         starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
         pads = 0
         for x in range(width):
             padded[pads] = x
             pads += columns.picks[x] == FILL
-        for y in range(height):
-            if rows.picks[y] == FILL:
-                for x in range(width):
-                    _pad(planes, stride, x, colours)
-            else:
+        together = band if copies else 1
+        size = together * stride  # of a plane
+        for first in range(0, height, together):
+            count = min(together, height - first)
+            for y in range(first, first + count):
+                at = (y - first) * stride
+                if rows.picks[y] == FILL:
+                    for x in range(width):
+                        _pad(planes, size, at + x, colours)
+                    continue
                 start = layout[OFFSET] + tops[y] * pitch
                 if copies:
-                    _copy_row(memory, start, lefts, run, channels, planes, stride)
+                    _copy_row(memory, start, lefts, run, channels, planes, size, at)
                 else:
                     _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
                     _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
                 for pad in range(pads):
-                    _pad(planes, stride, padded[pad], colours)
+                    _pad(planes, size, at + padded[pad], colours)
             if mixed and channels == 3:
-                mix(planes, stride, colours)
-            apart = stride if channels == 3 and not mixed else 0
-            store_run(planes, apart, width, colours, flat, shape, interleaved, slots[index], y * width)
+                mix(planes, size, colours)
+            apart = size if channels == 3 and not mixed else 0
+            store_run(planes, apart, count * width, colours, flat, shape, interleaved, slots[index], first * width)
 
 
 @jit()  # too brief to be worth passing the GIL around
@@ -215,7 +224,7 @@ def _blend_pixels(
 @inline()
 def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
     for channel in range(3):
-        planes[channel * stride + x] = colours[PAD_WITH, channel]
+        planes[np.uint64(channel * stride + x)] = colours[PAD_WITH, channel]
 
 
 # Unsigned indices spare Numba the test for negative ones, which would stop these loops from vectorising.
@@ -235,18 +244,31 @@ def _middle_run(lefts: Indices) -> tuple[int, int, int]:
 
 @inline()
 def _copy_row(
-    memory: Bytes, start: int, lefts: Indices, run: tuple[int, int, int], channels: int, planes: Floats, stride: int
+    memory: Bytes,
+    start: int,
+    lefts: Indices,
+    run: tuple[int, int, int],
+    channels: int,
+    planes: Floats,
+    size: int,
+    at: int,
 ) -> None:
+    """To `at` in each of the planes, which have this `size`."""
     first, end, direction = run
-    if end - first < PIXELS:
+    if end - first < PIXELS or (channels == 1 and direction < 0):
         first = end = 0
-    for block in range(first, end, PIXELS):
-        x = min(block, end - PIXELS)
-        if direction > 0:
-            store_planes(planes, x, stride, load_run(memory, start + 3 * lefts[x]))
-        else:
-            store_planes(planes, x, stride, load_run_backwards(memory, start + 3 * lefts[x + PIXELS - 1]))
+    if channels == 1:
+        source = start + lefts[first] - first
+        for x in range(first, end):
+            planes[np.uint64(at + x)] = memory[np.uint64(source + x)]
+    else:
+        for block in range(first, end, PIXELS):
+            x = min(block, end - PIXELS)
+            if direction > 0:
+                store_planes(planes, at + x, size, load_run(memory, start + 3 * lefts[x]))
+            else:
+                store_planes(planes, at + x, size, load_run_backwards(memory, start + 3 * lefts[x + PIXELS - 1]))
     for outside in range(len(lefts) - (end - first)):
         x = outside if outside < first else outside + end - first
         for channel in range(channels):
-            planes[np.uint64(channel * stride + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]
+            planes[np.uint64(channel * size + at + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]

@@ -112,7 +112,7 @@ def turns_of(sample: Mapping[str, Any], images: int, text_is_prompt: bool) -> li
 
 
 def _value(sample: Mapping[str, Any], names: list[str]) -> Any:
-    value = next((sample[name] for name in names if sample[name] is not None), [])
+    value: Any = next((sample[name] for name in names if sample[name] is not None), [])
     value = value.tolist() if isinstance(value, torch.Tensor) else value
     return None if value == [] else value
 

@@ -129,13 +129,17 @@ class ImageReader:
 
     def formats(self, sizes: Sequence[Size]) -> list[Format]:
         """Of each pipeline's result, given its size."""
-        formats: list[Format] = []
-        for passes, size in zip(self.passes, sizes, strict=True):
+        return [((channels, *size), dtype) for (channels, dtype), size in zip(self._outputs, sizes, strict=True)]
+
+    @cached_property
+    def _outputs(self) -> list[tuple[int, torch.dtype]]:
+        outputs = []
+        for passes in self.passes:
             channels = self.column.pixels.shape[3] if isinstance(self.column, Arrays) else 3
             for each in passes:
                 channels = each.depth(channels)
-            formats.append(((channels, *size), passes[-1].output.dtype))
-        return formats
+            outputs.append((channels, passes[-1].output.dtype))
+        return outputs
 
     def locate(self, rows: Indices) -> Located | None:
         if self.needs_each_sample:

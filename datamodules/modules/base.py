@@ -44,7 +44,7 @@ class DataModule(Reading):
     Args:
         batch_size: Samples in a batch, on each rank.
 
-    Example:
+    Examples:
         >>> @dataclass(eq=False, repr=False)
         ... class Listed(DataModule):
         ...     paths: list[str]
@@ -81,7 +81,7 @@ class DataModule(Reading):
             split: "train", "val", "test" or "predict", or a named set such as "val/shifted".
             augment: False gives the training set as evaluation would get it: each sample once, in order.
 
-        Example:
+        Examples:
             >>> features = torch.cat([model(images) for images, _ in data.dataloader("train", augment=False)])
         """
         return SplitLoader(*self._loader_arguments(self._split(split, augment)))
@@ -93,7 +93,7 @@ class DataModule(Reading):
             split: As for `dataloader`.
             augment: Likewise.
 
-        Example:
+        Examples:
             >>> image, label = data.dataset("val")[0]
         """
         return self._dataset(self._split(split, augment))
@@ -125,7 +125,7 @@ class DataModule(Reading):
             split: As for `dataloader`.
             **options: Other values for options that do not concern reading or splitting.
 
-        Example:
+        Examples:
             >>> images, labels = data.first_batch(batch_size=4)
         """
         return next(iter(self._loader_for_a_look(split, **options)))
@@ -137,7 +137,7 @@ class DataModule(Reading):
             split: As for `dataloader`.
             count: How many samples to show.
 
-        Example:
+        Examples:
             >>> data.preview().save("batch.png")
         """
         # Our own collate components may change the pictures, as Mix does; what others make could be anything.
@@ -176,7 +176,7 @@ class DataModule(Reading):
             *args: As in Lightning.
             **options: Other values for options. Those that hold code, data or credentials must be given again.
 
-        Example:
+        Examples:
             >>> data = ImageFolderDataModule.load_from_checkpoint("last.ckpt", train_transform=transform)
         """
         try:

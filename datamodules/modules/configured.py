@@ -27,7 +27,7 @@ class Configured(Options, LightningDataModule):
 
     def __init_subclass__(cls) -> None:
         """A class's docstring lists its own arguments; `help` and LightningCLI should show all the options too."""
-        before, found, after = inspect.cleandoc(cls.__doc__ or "").partition("\n\nExample:")
+        before, found, after = inspect.cleandoc(cls.__doc__ or "").partition("\n\nExample")
         if found and "\nArgs:\n" in before:
             lines = (
                 f"{name}: {each.metadata['meaning']}" for name, each in OPTIONS.items() if f" {name}: " not in before
@@ -60,7 +60,7 @@ class Configured(Options, LightningDataModule):
         Args:
             **options: Any of the module's arguments.
 
-        Example:
+        Examples:
             >>> small = data.with_options(image_size=64, batch_size=256)
         """
         self._check_names(options, self.__dataclass_fields__)

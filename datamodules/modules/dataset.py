@@ -28,7 +28,7 @@ class DatasetDataModule(DataModule):
         predict: For prediction.
         shuffle_buffer: How many samples of an iterable dataset are mixed at a time.
 
-    Example:
+    Examples:
         >>> data = DatasetDataModule((pixels, labels), image_size=32, batch_size=256)
     """
 

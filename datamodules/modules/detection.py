@@ -23,7 +23,7 @@ class DetectionDataModule(DataModule):
         predict: The same for prediction, which may be a folder of images alone.
         root: The folder of COCO's images, or that which YOLO's paths start from. None looks beside the file.
 
-    Example:
+    Examples:
         >>> data = DetectionDataModule("annotations/instances_train2017.json", targets=["masks"])
         >>> images, targets = next(iter(data.train_dataloader()))
     """

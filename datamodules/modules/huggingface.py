@@ -32,7 +32,7 @@ class HuggingFaceDataModule(Tabular):
         load_options: Further arguments for `load_dataset`.
         shuffle_buffer: How many samples of a stream are mixed at a time.
 
-    Example:
+    Examples:
         >>> data = HuggingFaceDataModule("ethz/food101", splits={"train": "train", "test": "validation"})
     """
 

@@ -47,7 +47,7 @@ class ImageFolderDataModule(DataModule, _Rooted):
         is_valid_file: Says whether to use a file, given its path.
         ignore: The names of folders or label files, beside the splits or the classes, to leave out.
 
-    Example:
+    Examples:
         >>> data = ImageFolderDataModule("photos", batch_size=64, image_size=224)
         >>> images, labels = next(iter(data.train_dataloader()))
     """

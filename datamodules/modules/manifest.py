@@ -36,7 +36,7 @@ class ManifestDataModule(Tabular):
         encoding: Of a manifest that is text.
         storage_options: For fsspec, where Parquet is behind a URL.
 
-    Example:
+    Examples:
         >>> data = ManifestDataModule("labels.csv", columns={"label": "species"})
     """
 

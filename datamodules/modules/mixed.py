@@ -54,7 +54,7 @@ class MixedDataModule(DataModule):
         paired: Whether a training batch has `batch_size` samples of each module, one module after another, as
             DreamBooth's prior preservation needs. The smaller ones repeat until the largest has been seen.
 
-    Example:
+    Examples:
         >>> data = MixedDataModule([photos, drawings], weights=[3, 1], image_size=64)
     """
 

@@ -22,7 +22,7 @@ class PairedImageDataModule(DataModule):
         encoding: Of the caption files.
         ignore: The names of folders beside the splits to leave out.
 
-    Example:
+    Examples:
         >>> data = PairedImageDataModule("scans", folders={"image": "photos", "mask": "labels"})
     """
 

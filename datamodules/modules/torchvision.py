@@ -33,7 +33,7 @@ class TorchvisionDataModule(DataModule):
         download: Whether to fetch it if it is not there.
         arguments: For the dataset's class, such as EMNIST's `split`.
 
-    Example:
+    Examples:
         >>> data = TorchvisionDataModule("CIFAR10", "data", batch_size=256)
     """
 

@@ -36,7 +36,7 @@ class VisionLanguageDataModule(ManifestDataModule):
         storage_options: For fsspec, where Parquet is behind a URL.
         prompts: Those for every image, or the name of the column that has each image's own.
 
-    Example:
+    Examples:
         >>> data = VisionLanguageDataModule(predict="photos.csv", processor=processor, prompts=["What is this?"])
     """
 

@@ -28,7 +28,7 @@ class WebDatasetDataModule(Tabular):
         pattern: Where fields are in the name of each image, as in "{label}/*".
         storage_options: For fsspec.
 
-    Example:
+    Examples:
         >>> data = WebDatasetDataModule("shards/train-{000..127}.tar", "shards/val-*.tar")
     """
 

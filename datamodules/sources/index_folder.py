@@ -39,7 +39,7 @@ def home() -> Path:
 def _temporary_home() -> Path:
     """For a user who has none, as under `docker run --user`."""
     path, owner = tempfile.mkdtemp(prefix="datamodules-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(path, ignore_errors=True) if os.getpid() == owner else None)
     return Path(path)
 
 

@@ -34,7 +34,7 @@ def compact(rows: Rows) -> Rows:
 class Column(ABC):
     """A value for each row. A subclass says how many there are, and gives those of a batch.
 
-    Example:
+    Examples:
         >>> Numbers(np.arange(5)).take(np.array([3, 1]))
         array([3, 1])
     """
@@ -63,7 +63,7 @@ class Numbers(Column):
     Args:
         array: A NumPy array whose first axis is the rows.
 
-    Example:
+    Examples:
         >>> Numbers(np.zeros((100, 4), np.float32))
     """
 
@@ -101,7 +101,7 @@ class Values(Column):
     Args:
         array: An Arrow array.
 
-    Example:
+    Examples:
         >>> Values(pa.array(["ant", "bee"]))
     """
 
@@ -135,7 +135,7 @@ class JsonValues(Values):
     Args:
         array: An Arrow array of JSON documents.
 
-    Example:
+    Examples:
         >>> JsonValues(pa.array(['{"site": 3}', "[1, 2]"]))
     """
 
@@ -188,7 +188,7 @@ class MultiHot(Column):
         indices: The classes of all rows, end to end.
         width: The number of classes.
 
-    Example:
+    Examples:
         >>> MultiHot(np.array([0, 2, 3]), np.array([0, 2, 1]), 3)
     """
 
@@ -227,7 +227,7 @@ class Items(Column):
         whole: Whether an item is the whole sample. If not, it is a dict of fields that join the table's own.
         function: The user's function that makes them, if other splits may have the same one.
 
-    Example:
+    Examples:
         >>> Table({"id": numbered("train/", len(dataset)), "the item": Items(dataset, "my dataset", whole=True)})
     """
 

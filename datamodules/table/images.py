@@ -29,7 +29,7 @@ _EXCERPT = 16 << 10
 class ImageColumn(Column):
     """Images that lie somewhere. A subclass adds `__len__`, `read` and `name`; `read` is called from several threads.
 
-    Example:
+    Examples:
         >>> class Blobs(ImageColumn):
         ...     def __len__(self): return len(keys)
         ...     def read(self, row, limit=None): return store.get(keys[row])
@@ -78,7 +78,7 @@ class Files(ImageColumn):
         manifest: The file that lists them, for messages.
         lines: Where in `manifest` each is listed.
 
-    Example:
+    Examples:
         >>> Files("photos", pa.array(["ant/1.jpg", "bee/2.jpg"]))
     """
 
@@ -136,7 +136,7 @@ class Embedded(ImageColumn):
         title: What to call it in messages.
         files: Where a row without bytes has its file.
 
-    Example:
+    Examples:
         >>> Embedded(pa.array([jpeg_bytes]), "samples.db")
     """
 
@@ -206,7 +206,7 @@ class Arrays(ImageColumn):
         title: What to call them in messages.
         as_tensors: Whether a transform gets them as tensors, unless it asks for PIL images.
 
-    Example:
+    Examples:
         >>> Arrays(np.zeros((100, 32, 32, 3), np.uint8), "tiles")
     """
 

@@ -66,7 +66,7 @@ class Spans(ImageColumn):
         members: The name of each within its file.
         checksums: Equal for copies of one image, which a split then keeps together. None takes no two for copies.
 
-    Example:
+    Examples:
         >>> Spans(["all.bin"], ["all.bin"], np.zeros(2, int), offsets, sizes, pa.array(["a", "b"]))
     """
 

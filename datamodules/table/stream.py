@@ -19,7 +19,7 @@ class Stream:
         template: The columns and classes, with no rows.
         length: How many items there are, if the stream says.
 
-    Example:
+    Examples:
         >>> Stream(lambda seed, epoch: read_records(), to_table, 1000, to_table([], []))
     """
 

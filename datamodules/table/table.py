@@ -52,7 +52,7 @@ class Table:
         kinds: The kind of each field whose name does not tell it.
         parts: The tables that `concatenate` joined into this one, by the prefix of their ids.
 
-    Example:
+    Examples:
         >>> Table({"id": unique_ids(paths), "image": Files("photos", paths), "label": Values(labels)})
     """
 
@@ -197,7 +197,7 @@ def concatenate(parts: Mapping[int, Table]) -> Table:
     Args:
         parts: The tables, by number. Each keeps its own columns, and may get transforms of its own.
 
-    Example:
+    Examples:
         >>> concatenate({0: photos, 1: drawings}).id(0)
         '0/ant/1.jpg'
     """
@@ -221,7 +221,7 @@ def numbered(prefix: str, count: int, start: int = 0) -> Values:
         count: How many to make.
         start: The first number.
 
-    Example:
+    Examples:
         >>> numbered("train/", 2).array.to_pylist()
         ['train/0', 'train/1']
     """
@@ -234,7 +234,7 @@ def unique_ids(names: Arrow) -> Values:
     Args:
         names: An Arrow array of text or numbers.
 
-    Example:
+    Examples:
         >>> unique_ids(pa.array(["a", "b", "a"])).array.to_pylist()
         ['a', 'b', 'a#1']
     """

@@ -74,7 +74,7 @@ def bench(module: DataModule, split: str = "train", seconds: float = 5.0) -> Tim
         split: The one to load.
         seconds: For each of the two timings.
 
-    Example:
+    Examples:
         >>> print(bench(data, seconds=2))
     """
     loader = module.dataloader(split)

@@ -44,7 +44,7 @@ def check(module: DataModule) -> Report:
     Args:
         module: Any of this package's DataModules.
 
-    Example:
+    Examples:
         >>> report = check(data)
         >>> report.ok, report.leaks
     """

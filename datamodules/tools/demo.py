@@ -36,7 +36,7 @@ def draw_demo(folder: PathLike = "demo") -> Path:
     Args:
         folder: A new or empty one.
 
-    Example:
+    Examples:
         >>> data = ImageFolderDataModule(draw_demo() / "shapes")
     """
     root = absolute(folder)

@@ -44,7 +44,7 @@ def export_split(module: DataModule, destination: PathLike, method: Method = "co
         destination: A folder that does not exist yet, outside the data.
         method: "copy", "symlink", "hardlink" or "manifest".
 
-    Example:
+    Examples:
         >>> export_split(data, "photos-split", "symlink")
     """
     counts: Counter[str] = Counter()

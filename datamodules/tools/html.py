@@ -35,7 +35,7 @@ def to_html(report: Report) -> str:
     Args:
         report: What `check` returned.
 
-    Example:
+    Examples:
         >>> Path("report.html").write_text(to_html(check(data)), "utf-8")
     """
     counts = {title: len(found) for title, found in (report.problems | report.copies).items()}

@@ -36,7 +36,7 @@ def pack(module: DataModule, destination: PathLike, shard_bytes: int = 500_000_0
         destination: A folder that does not exist yet, outside the data.
         shard_bytes: The size at which a shard is closed.
 
-    Example:
+    Examples:
         >>> pack(data, "shards", shard_bytes=200_000_000)
     """
     with new_folder(destination, module) as folder:

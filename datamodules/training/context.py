@@ -111,7 +111,7 @@ class TrainerContext(RunContext):
             checks = batches / trainer.val_check_batch if trainer.val_check_batch and batches < math.inf else 1
             return epochs * checks / (trainer.check_val_every_n_epoch or 1) - 1
         # Under limit_train_batches, each epoch has only a share of the samples.
-        steps = sized_len(loader) if config.shuffle and not trainer.overfit_batches else None
+        steps = sized_len(loader) if config.shuffle and not getattr(trainer, "overfit_batches", 0) else None
         return epochs * (min(1, batches / steps) if steps else 1) - 1
 
     def evaluated_states(self) -> list[Mapping[str, Any]]:

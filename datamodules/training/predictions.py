@@ -29,7 +29,7 @@ class PredictionWriter(Callback):
     Args:
         path: The file, which rank 0 writes with the rows of all ranks.
 
-    Example:
+    Examples:
         >>> Trainer(callbacks=[PredictionWriter("predictions.csv")]).predict(model, data)
     """
 

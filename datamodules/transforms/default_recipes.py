@@ -33,7 +33,7 @@ class DefaultRecipe:
         exact: Whether the images come at `size`, so that there is nothing to resize.
         patches: Whether training crops `size` from images at their own scale, and evaluation leaves them as they are.
 
-    Example:
+    Examples:
         >>> DefaultRecipe(size=(64, 64), mean=(0.5,), std=(0.5,), flip=False)
     """
 

@@ -24,7 +24,7 @@ class Letterbox(v2.Transform):
         size: A side, or a height and a width.
         fill: The grey level or colour of the padding, from 0 to 255. None does not pad.
 
-    Example:
+    Examples:
         >>> Letterbox(640)(Image.new("RGB", (500, 375))).size
         (640, 640)
     """
@@ -62,7 +62,7 @@ class Mosaic:
         until_epoch: From this epoch on, counted from 0, every sample lies alone.
         fill: The grey level or colour of the canvas.
 
-    Example:
+    Examples:
         >>> steps = [Mosaic(640, until_epoch=90), v2.RandomAffine(0, (0.05, 0.05), (0.5, 1.5)), v2.CenterCrop(640)]
     """
 

@@ -14,7 +14,7 @@ class Views:
     Args:
         *transforms: One for each view. The same transform may be given several times.
 
-    Example:
+    Examples:
         >>> view = v2.Compose([v2.RandomResizedCrop(96), v2.ColorJitter(0.4, 0.4), v2.PILToTensor()])
         >>> data = ImageFolderDataModule("photos", train_transform=Views(view, view))
         >>> (first, second), labels = data.first_batch()

@@ -50,6 +50,9 @@ class ThreadPool:
 
     def spread(self, jobs: Sequence[Work]) -> None:
         """Do the jobs on this thread and on any that falls idle meanwhile."""
+        if len(jobs) == 1:
+            jobs[0]()
+            return
         pending = iter(jobs)
 
         def drain() -> None:

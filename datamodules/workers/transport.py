@@ -259,7 +259,7 @@ def _from_numpy(array: Any) -> torch.Tensor:
 
 
 def _typed(tensor: torch.Tensor, kind: type[TVTensor], attributes: dict[str, Any]) -> torch.Tensor:
-    typed = tensor.as_subclass(kind)
+    typed: torch.Tensor = tensor.as_subclass(kind)
     vars(typed).update(attributes)
     return typed
 

@@ -60,9 +60,8 @@ class Recycler:
         size = size_of(shape, dtype)
         if size < _WORTH_RECYCLING:
             return fresh(shape, dtype)
-        block = self._take(size + ALIGNMENT)
-        start = -block.ctypes.data % ALIGNMENT
-        lease = block[start : start + size]  # the tensor's storage is the only owner of this view
+        block = self._take(size)
+        lease = block[:size]  # the tensor's storage is the only owner of this view
         weakref.finalize(lease, self._free.append, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
@@ -75,7 +74,8 @@ class Recycler:
             if size <= len(block) <= 2 * size:
                 return block
             self._free.appendleft(block)
-        return np.empty(size, np.uint8)
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        return memory[-memory.ctypes.data % ALIGNMENT :]
 
 
 class Pinned:

@@ -59,7 +59,8 @@ class Yolo:
                 continue
             if file.suffix == ".yaml":
                 return Yolo(self.root, self.images, self.title, *_settings(read_config(file), file))
-            return replace(self, names=_distinct(list(filter(str.strip, read_text(file, ENCODING).splitlines())), file))
+            names = [line for line in read_text(file, ENCODING).splitlines() if line.strip()]
+            return replace(self, names=_distinct(names, file))
         return self
 
     def _check_no_strays(self, files: Sequence[str | None], skipped: Skipped) -> None:
