@@ -10,7 +10,17 @@ from torchvision.transforms import v2
 import datamodules as dms
 from datamodules import DataError, OptionError, PredictionWriter, tools
 from tests.data import encode, write
-from tests.objects.scenes import assert_scenes, coco, module, pictures, samples, scene, voc_xml, yolo_lines
+from tests.objects.scenes import (
+    assert_scenes,
+    coco,
+    coco_document,
+    module,
+    pictures,
+    samples,
+    scene,
+    voc_xml,
+    yolo_lines,
+)
 from tests.training import trainer
 
 
@@ -108,3 +118,8 @@ def test_detrs_boxes_are_fractions_of_the_original_at_any_size(tmp_path):
         module(coco(tmp_path), target_format="detr", image_size=size).first_batch("predict") for size in (64, None)
     )
     torch.testing.assert_close([each["boxes"] for each in sized["labels"]], [each["boxes"] for each in plain["labels"]])
+
+
+def test_coco_with_its_numbers_in_quotes(tmp_path):
+    document = json.loads(json.dumps(coco_document(range(3))), parse_int=str, parse_float=str)
+    assert_scenes(module(coco(tmp_path, document, 3), targets=["masks", "keypoints"]), range(3))

@@ -407,3 +407,9 @@ def test_a_split_file_pins_embedded_images_whose_rows_move():
         return column(read(frame.to_parquet(), val_split=4, split_file="split.csv"), "number", "val")
 
     assert validation(range(5, 20)) == validation(range(20))
+
+
+@pytest.mark.parametrize("above", ["// exported today", "```jsonl"])
+def test_a_line_above_json_records_is_named(above):
+    with pytest.raises(DataError, match="line 1 is not valid JSON"):
+        read("\n".join([above, *(json.dumps({"image": path, "label": "a"}) for path in PATHS)])).setup()

@@ -1,6 +1,7 @@
 """JSON manifests: JSON Lines, an array of records, an object from name to label, and COCO's captions."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,11 @@ from datamodules.sources.text import CHUNK_ROWS, MAX_LINE, Chunk, read_blocks, r
 from datamodules.table.fields import IMAGE, IMAGES, LABEL, MESSAGES, TEXT
 
 _PLAIN_TYPES = frozenset(["string", "int64", "double", "bool", "null", "list<item: string>", "list<item: int64>"])
+
+
+def is_json(start: str) -> bool:
+    """Records below a line that is none are JSON too, so that the error names that line."""
+    return bool(re.match(r'\s*(\{|\[\s*[\[{"\]])', start) or re.search(r'(?m)^\{"\w+":[^\t\n]*\}$', start))
 
 
 def read_json(path: Path, encoding: str) -> Iterator[Chunk]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +22,7 @@ from datamodules.sources.manifest import in_memory
 from datamodules.sources.manifest import paths as manifest_paths
 from datamodules.sources.manifest.delimited import read_delimited
 from datamodules.sources.manifest.evidence import unnamed_field
-from datamodules.sources.manifest.json_records import read_document, read_json
+from datamodules.sources.manifest.json_records import is_json, read_document, read_json
 from datamodules.sources.manifest.label_columns import with_label_of
 from datamodules.sources.manifest.parquet import is_parquet, read_parquet
 from datamodules.sources.naming import ColumnMap
@@ -216,7 +215,7 @@ class Manifest:
     def _chunks(self, path: Path) -> Iterator[Chunk]:
         if self.records is not None:
             return read_document(in_memory.as_records(self.records, self._columns), self._title)
-        if re.match(r'\s*(\{|\[\s*[\[{"\]])', read_text(path, self.encoding, 4096)):
+        if is_json(read_text(path, self.encoding, 4096)):
             return read_json(path, self.encoding)
         # A number counts columns, so a cell that has it is no sign of a header.
         given = [name for each in self._columns.values() if isinstance(each, str) for name in arrow.columns_in(each)]

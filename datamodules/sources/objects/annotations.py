@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,7 @@ class Annotations(NamedTuple):
         return table.select(np.flatnonzero(~is_bad)) if is_bad.any() else table
 
 
+_NUMBER = re.compile(r"-?\d+\.?\d*")
 _PER_IMAGE = ("height", "width", "clipped", "dropped", "count")
 
 
@@ -101,8 +103,8 @@ class ObjectList:
         """Without a `box`, it is that round the `segmentation`, which is as COCO has it. `keypoints` are flat."""
         try:
             runs = _compressed(segmentation) if isinstance(segmentation, Mapping) else None
-            polygons = [] if runs else [array("d", each) for each in _polygons(segmentation)]
-            numbers, points = array("d", box or self._box_round(polygons, runs)), array("d", keypoints or ())
+            polygons = [] if runs else [_floats(each) for each in _polygons(segmentation)]
+            numbers, points = _floats(box or self._box_round(polygons, runs)), _floats(keypoints or ())
             size = np.nan if area is None else float(area)
         except (TypeError, KeyError, OverflowError):
             raise ValueError("its box, mask or keypoints are not plain numbers") from None
@@ -207,6 +209,13 @@ class ObjectList:
 
 def _rows(values: Floats) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], values.ravel())
+
+
+def _floats(values: Any) -> "array[float]":
+    """Some exporters put their numbers in quotes."""
+    if isinstance(values, list) and values and isinstance(values[0], str) and all(map(_NUMBER.fullmatch, values)):
+        values = map(float, values)
+    return array("d", values)
 
 
 def _polygons(segmentation: Any) -> list[Any]:
