@@ -30,7 +30,7 @@ class WorkerError(DataModulesError, RuntimeError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a misspelt one, or else lists them."""
-    choices = list(known)
+    choices = list(dict.fromkeys(known))
     nearest = difflib.get_close_matches(name, choices, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {summarize(choices, 20)}."
 

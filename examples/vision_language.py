@@ -25,7 +25,7 @@ if __name__ == "__main__":
 
     # Prediction leaves each conversation's last answer out, and pads on the left.
     batch = data.first_batch("predict")
-    inputs = {name: value.to(model.device) for name, value in batch.items() if not isinstance(value, list)}
+    inputs = {name: value.to(model.device) for name, value in data.model_inputs(batch).items()}
     tokens = model.eval().generate(**inputs, max_new_tokens=12)[:, inputs["input_ids"].shape[1] :]
     for id, answer in zip(batch["id"], processor.batch_decode(tokens, skip_special_tokens=True), strict=True):
         print(f"Answer for {id}: {answer!r}")

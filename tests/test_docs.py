@@ -93,7 +93,7 @@ PUBLIC = [
     *(getattr(package, name) for package in (datamodules, datamodules.table, tools) for name in package.__all__),
     *(each for each in vars(collate).values() if inspect.isclass(each) and each.__module__ == collate.__name__),
 ]
-METHODS = "dataloader dataset first_batch preview with_options load_from_checkpoint".split()
+METHODS = "dataloader dataset first_batch preview model_inputs with_options load_from_checkpoint".split()
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,10 @@ def decode_array(data: bytes, name: str) -> torch.Tensor:
         return _tensor(np.load(io.BytesIO(data), allow_pickle=False))
     if data.startswith(_NPZ):
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            if any(each.endswith("data.pkl") for each in arrays):
+                raise DataError(
+                    "a file of torch.save, which would have to be unpickled. Save it as .npy or safetensors"
+                )
             if sum(info.file_size for info in arrays.zip.infolist()) > MAX_INFLATED_BYTES:
                 raise past_the_limit(MAX_INFLATED_BYTES)
             return _tensor(arrays[_chosen(list(arrays), name)])

@@ -18,7 +18,7 @@ from datamodules.integrations.accelerate import AccelerateLoader
 from datamodules.language.encoders import IGNORED
 from datamodules.modules.base import DataModule
 from datamodules.system.files import replacing
-from datamodules.table.fields import IMAGE, LABEL, MASK, PART
+from datamodules.table.fields import IMAGE, LABEL, MASK
 from datamodules.table.split import Role
 
 STATE_FILE = "datamodules.json"
@@ -104,10 +104,13 @@ class Trainer(transformers.Trainer):
         labels = inputs.get("labels")
         is_ids = isinstance(labels, torch.Tensor) and not labels.is_floating_point()
         count = int((labels != IGNORED).sum()) if is_ids else find_batch_size(inputs) or 1
-        loss, *rest = super().prediction_step(model, inputs, *positional, **arguments)
+        loss, outputs, labels = super().prediction_step(model, inputs, *positional, **arguments)
+        if isinstance(outputs, tuple) and any(map(_has_gaps, outputs)):  # as LLaVA's have, which cannot be gathered
+            outputs = tuple(each for each in outputs if not _has_gaps(each))
+            outputs = outputs[0] if len(outputs) == 1 else outputs
         if loss is not None:
             self._losses += torch.tensor([float(loss) * count, count])
-        return loss, *rest
+        return loss, outputs, labels
 
     def _loader(self, split: Any) -> AccelerateLoader:
         if not isinstance(split, str):
@@ -124,13 +127,11 @@ class _ModelInputs(AccelerateLoader):
     def __init__(self, data: DataModule, accelerator: Any, split: str, model: Any) -> None:
         super().__init__(data, accelerator, split)
         self._parameters = set(inspect.signature(model.forward).parameters)
-        self._own = {PART, *(name for leaf in self.loader.dataset.table.leaves.values() for name in leaf.columns)}
-        self._own |= set(data.extra_fields)
 
     def placed(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             raise OptionError("The Trainer needs batches that are dicts. Set as_tuple=None.")
-        inputs = {name: value for name, value in batch.items() if name in self._parameters or name not in self._own}
+        inputs = self._data.model_inputs(batch) | {name: batch[name] for name in batch if name in self._parameters}
         renamed = {theirs: batch[ours] for ours, theirs in _MODEL_NAMES.items() if ours in batch.keys() - inputs.keys()}
         return {name: value for name, value in renamed.items() if name in self._parameters} | inputs
 
@@ -143,6 +144,11 @@ class _Saver(transformers.TrainerCallback):
         if args.should_save:
             with replacing(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", STATE_FILE)) as path:
                 path.write_text(json.dumps({"state": self._data.state_dict(), "step": _step_of(args)}))
+
+
+def _has_gaps(output: Any) -> bool:
+    members = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else ()
+    return output is None or any(map(_has_gaps, members))
 
 
 def _step_of(args: Any) -> list[int]:

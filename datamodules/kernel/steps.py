@@ -157,8 +157,9 @@ class Drawer:
     def one(self, size: Size, seed: int, given: Mapping[int, Sequence[int]] | None = None) -> Parameters:
         """Steps may be `given` their window, by their index: its top, left, height, width and padding."""
         moves = self._moves.copy() if given else self._moves
-        for index, window in given.items() if given else ():
-            moves[index, 0], moves[index, FIRST_ARGUMENT : FIRST_ARGUMENT + LEAST_ARGUMENTS] = Move.WINDOW, window
+        if given:
+            for index, window in given.items():
+                moves[index, 0], moves[index, FIRST_ARGUMENT : FIRST_ARGUMENT + LEAST_ARGUMENTS] = Move.WINDOW, window
         actions = edits.draw(np.array([seed], np.uint64), *self._edits) if self._edits else NO_PARAMETERS.actions
         return Parameters(geometry.draw_one(moves, *size, np.uint64(seed)), actions)
 

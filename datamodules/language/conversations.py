@@ -16,7 +16,7 @@ from datamodules.table.columns import Rows
 from datamodules.table.fields import ANSWER, IMAGE, MESSAGES, QUESTION, TEXT
 
 Turn = dict[str, Any]  # a "role", and as its "content" a list of parts: {"type": "image"} or {"type": "text", …}
-USER, ASSISTANT = "user", "assistant"
+SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
 PLACEHOLDER = "<image>"
 
 
@@ -48,6 +48,11 @@ def as_messages(written: Any, images: int) -> list[Turn]:
     if not isinstance(written, list) or not written:
         raise DataError(f"its conversation is not a list of turns, but {written!r:.60}")
     turns = [turn for each in written for turn in _turns(each)]
+    if any(part["type"] == IMAGE for turn in turns if turn["role"] == ASSISTANT for part in turn["content"]):
+        raise DataError("one of its answers has a place for an image, but a model can learn to write only text")
+    numbers = [part.pop("index") for turn in turns for part in turn["content"] if "index" in part]
+    if numbers != list(range(len(numbers))):
+        raise DataError(f"its turns take the images in the order {numbers}. List the images in that order instead")
     places = sum(part["type"] == IMAGE for turn in turns for part in turn["content"])
     first = next((turn for turn in turns if turn["role"] == USER), None)
     if not places and first is not None:
@@ -77,7 +82,11 @@ def _parts(content: Any) -> list[dict[str, Any]]:
         kind = content.get("type") or (TEXT if content.get(TEXT) is not None else IMAGE)
         if kind != TEXT and not kind.startswith(IMAGE):
             raise DataError(f"its conversation has a part of the type {kind!r}, but only text and images can be loaded")
-        return _parts(content.get(TEXT) or "") if kind == TEXT else [{"type": IMAGE}]
+        if kind == TEXT:
+            return _parts(content.get(TEXT) or "")
+        return [{"type": IMAGE} if content.get("index") is None else {"type": IMAGE, "index": content["index"]}]
+    if "<video>" in str(content):
+        raise DataError("its conversation has a place for a video, but only text and images can be loaded")
     first, *others = str(content).split(PLACEHOLDER)
     if not others:
         return [{"type": TEXT, TEXT: first}]
@@ -91,6 +100,13 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 
 def turns_of(sample: Mapping[str, Any], images: int, text_is_prompt: bool) -> list[Turn]:
     """The conversation that a sample stands for. A caption answers a turn that has nothing but the images."""
+    turns, system = _dialogue_of(sample, images, text_is_prompt), sample.get(SYSTEM)
+    if isinstance(system, str) and system.strip() and turns[0]["role"] != SYSTEM:
+        return [{"role": SYSTEM, "content": _parts(system)}, *turns]
+    return turns
+
+
+def _dialogue_of(sample: Mapping[str, Any], images: int, text_is_prompt: bool) -> list[Turn]:
     if isinstance(messages := sample.get(MESSAGES), list):
         return as_messages(messages, images)  # a sample_transform may have written them anew
     question, answer = (_value(sample, named_like(field, sample)) for field in (QUESTION, ANSWER))
@@ -99,6 +115,8 @@ def turns_of(sample: Mapping[str, Any], images: int, text_is_prompt: bool) -> li
         answer = sample.get("source_text") if answer is None else answer
     elif answer is None:
         answer = sample.get(TEXT)
+    elif question is None:
+        question = sample.get(TEXT)
     if isinstance(question, list):
         if not isinstance(answer, list) or len(answer) != len(question):
             raise DataError("it has several questions, but not as many answers. Name their column in prompts=")
@@ -120,12 +138,23 @@ def _value(sample: Mapping[str, Any], names: list[str]) -> Any:
 def _most_given(answer: Any) -> str:
     """VQA lists the answers of several people."""
     answers = answer if isinstance(answer, list) else [answer]
-    texts = [str(each.get(ANSWER, each) if isinstance(each, dict) else each) for each in answers]
+    answers = [each.get(ANSWER, each) if isinstance(each, dict) else each for each in answers]
+    # Beside 2.5 in one column, 2 has become 2.0.
+    texts = [str(each).removesuffix(".0") if isinstance(each, float) else str(each) for each in answers]
     return Counter(texts).most_common(1)[0][0]
 
 
 def text_of(turn: Turn) -> str:
     return "".join(part.get(TEXT, "") for part in turn["content"])
+
+
+def is_learnt(turn: Turn) -> bool:
+    """An answer with a weight of 0, as OpenAI's format has it, is only context."""
+    return turn["role"] == ASSISTANT and turn.get("weight") != 0
+
+
+def is_blank(turn: Turn) -> bool:
+    return not text_of(turn).strip() and not turn.get("tool_calls")
 
 
 def without_last_answer(turns: list[Turn]) -> list[Turn]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from PIL import Image
 
 from datamodules.errors import OptionError
-from datamodules.language.conversations import as_messages, image_counts, turns_of, written_turns
+from datamodules.language.conversations import SYSTEM, as_messages, image_counts, turns_of, written_turns
 from datamodules.language.encoders import Chat, Encoder, Example
 from datamodules.sources.index import Contents, indexed
 from datamodules.sources.naming import named_like
@@ -35,7 +35,14 @@ def token_counts(table: Table, encoder: Encoder, text_is_prompt: bool, image_siz
 
 
 def _text_lengths(table: Table, rows: Rows, images: Rows, encoder: Encoder, text_is_prompt: bool) -> Rows:
-    wanted = (MESSAGES, TEXT, "source_text", *named_like(QUESTION, table.columns), *named_like(ANSWER, table.columns))
+    wanted = (
+        MESSAGES,
+        TEXT,
+        SYSTEM,
+        "source_text",
+        *named_like(QUESTION, table.columns),
+        *named_like(ANSWER, table.columns),
+    )
     names = [name for name in wanted if name in table.columns]
 
     def text(sample: dict[str, object], count: int) -> str:

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from datamodules.collate import Collate
-from datamodules.errors import OptionError, summarize
-from datamodules.language.conversations import ASSISTANT, turns_of
-from datamodules.language.encoders import Encoder, Example, each_of
+from datamodules.errors import DataError, OptionError, summarize
+from datamodules.language.conversations import ASSISTANT, is_blank, is_learnt, turns_of
+from datamodules.language.encoders import Encoder, Example, Transcribing, each_of
 from datamodules.language.packing import packed
 from datamodules.sources.naming import named_like
 from datamodules.table import Table
 from datamodules.table.fields import ANSWER, IMAGE, IMAGES, MESSAGES, QUESTION, TEXT
 from datamodules.table.samples import Columns
-from datamodules.table.skipped import BadSampleError
 from datamodules.table.split import Role
 
 
@@ -36,14 +35,17 @@ class Process(Collate):
         if self.role is Role.PREDICT or not encoder.writes_answers or not (has_answers or self.role is Role.TRAIN):
             inputs = encoder.prompts(examples)
         else:
-            for slot in (
-                slot for slot, each in enumerate(examples) if all(turn["role"] != ASSISTANT for turn in each.turns)
-            ):
-                raise BadSampleError(slot, "it has no answer to learn from")
+            each_of(self._check_answers, examples)
             inputs = encoder.dialogues(examples)
         inputs = inputs if self.budget is None else packed(encoder, inputs, self.budget)
         rest = Collate().fields({name: values for name, values in fields.items() if name not in (IMAGE, IMAGES)})
         return {**rest, **inputs}
+
+    def _check_answers(self, example: Example) -> None:
+        """A blank line is a true reading of an image, but no answer to a question."""
+        answers = list(filter(is_learnt, example.turns))
+        if not answers or (all(map(is_blank, answers)) and not isinstance(self.encoder, Transcribing)):
+            raise DataError("it has no answer to learn from")
 
     def _example(self, sample: Mapping[str, Any]) -> Example:
         images = list(sample.get(IMAGES) or ()) if sample.get(IMAGE) is None else [sample[IMAGE]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamodules.errors import DataError, OptionError
-from datamodules.language.conversations import ASSISTANT, USER, Turn
+from datamodules.language.conversations import ASSISTANT, USER, Turn, is_learnt
 from datamodules.table.columns import Rows
 
 _MARK = "\ue000answer\ue001"  # private-use characters, which no template treats specially
@@ -48,7 +48,8 @@ class Template:
             result += text[start:end]
             answers.append((begins, len(result) + self._ending(after_answer)))
             result, start = result + after_answer, end + len(after)
-        return Rendered(result, answers)
+        spoken = (turn for turn in turns if turn["role"] == ASSISTANT)
+        return Rendered(result, [span for span, turn in zip(answers, spoken, strict=True) if is_learnt(turn)])
 
     def _text(self, turns: list[Turn], **options: Any) -> str:
         return str(self._processor.apply_chat_template(turns, tokenize=False, **options))

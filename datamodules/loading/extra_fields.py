@@ -24,6 +24,7 @@ def check_program(names: Collection[str], program: Program) -> None:
         return
     pipeline = program.pipelines[0]
     obstacles = {
+        "fuse=False": not pipeline.fuse,
         "Views": program.has_views,
         "a Mosaic": program.mosaic,
         "boxes or a scaled partner": not {Kind.OBJECTS, Kind.SCALED}.isdisjoint(program.kinds.values()),

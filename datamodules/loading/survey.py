@@ -106,17 +106,18 @@ def _opened_while(
 ) -> Iterator[tuple[int, Image.Image]]:
     """A sample of the column's images, with their rows, up to the first that is not wanted."""
     chosen = np.unique(np.linspace(0, len(table) - 1, _MASKS_TO_JUDGE).astype(np.int64)) if len(table) else np.arange(0)
-    for row in () if isinstance(column, Arrays) else table.rows_at(chosen).tolist():
-        if any(suffix in column.name(row).partition(" (")[0].lower() for suffix in _SHALLOW):
-            return
-        try:
-            if not is_wanted(image := open_image(column.read(row))):
+    if not (isinstance(column, Arrays)):
+        for row in table.rows_at(chosen).tolist():
+            if any(suffix in column.name(row).partition(" (")[0].lower() for suffix in _SHALLOW):
                 return
-            image.load()
-        except Exception as error:
-            raise_unless_bad_sample(error, column.name(row))  # loading will report it
-        else:
-            yield row, image
+            try:
+                if not is_wanted(image := open_image(column.read(row))):
+                    return
+                image.load()
+            except Exception as error:
+                raise_unless_bad_sample(error, column.name(row))  # loading will report it
+            else:
+                yield row, image
 
 
 def check_depth(table: Table, format: ImageFormat) -> None:

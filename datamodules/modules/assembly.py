@@ -164,9 +164,12 @@ def part(
     collate: object,
 ) -> Part:
     """`trained_on` is the same module's training table, and `output` says which fields the user sees, if not all."""
-    for name in _FOR_TEXT if training and TEXT not in table.columns else ():
-        if not options.is_default(name):
-            raise OptionError(f"{name} needs a text field, which this data has not. Give it one, or a default_text.")
+    if training and TEXT not in table.columns:
+        for name in _FOR_TEXT:
+            if not options.is_default(name):
+                raise OptionError(
+                    f"{name} needs a text field, which this data has not. Give it one, or a default_text."
+                )
     items, trained_items = table.items, None if trained_on is None else trained_on.items
     if not training and items is not None and trained_items is not None and share_code(items, trained_items):
         table = table.with_column(ITEM, without_augmentation(items))
@@ -240,13 +243,14 @@ def _check_nothing_stays_behind(steps: UserSteps, table: Table, options: Options
         name for name, each in table.fields.items() if each.frame and name != IMAGE and each.kind is not Kind.OBJECTS
     ]
     plain += ["keypoints"] if "keypoints" in options.targets else []
-    for option, transform in steps.sample_transforms.items() if plain else ():
-        for step in leaves(transform):
-            if may_move(step) and op_of(step).effect is not Effect.UNKNOWN:
-                raise OptionError(
-                    f"{name_of(step)} in {option} would move the image, but not its {plain[0]}. Put it in "
-                    "train_transform or eval_transform, or write a function that moves both."
-                )
+    if plain:
+        for option, transform in steps.sample_transforms.items():
+            for step in leaves(transform):
+                if may_move(step) and op_of(step).effect is not Effect.UNKNOWN:
+                    raise OptionError(
+                        f"{name_of(step)} in {option} would move the image, but not its {plain[0]}. Put it in "
+                        "train_transform or eval_transform, or write a function that moves both."
+                    )
 
 
 def _transform(options: Options, table: Table, training: bool, recipe: DefaultRecipe | None, has_buckets: bool) -> Any:

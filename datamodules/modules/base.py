@@ -154,6 +154,19 @@ class DataModule(Reading):
         loader = self._loader_for_a_look(split, batch_size=count, eval_batch_size=count, **plain)
         return draw_batch(next(iter(loader)), loader.dataset)
 
+    def model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """What the `processor` has put in a batch, without the data's own ids, texts and metadata.
+
+        Args:
+            batch: One of this module's.
+
+        Examples:
+            >>> loss = model(**data.model_inputs(batch)).loss
+        """
+        tables = [each for table in self.tables.values() for each in (table, *table.leaves.values())]
+        own = {name for table in tables for name in table.columns} | set(self.extra_fields)
+        return {name: value for name, value in batch.items() if name not in own}
+
     def state_dict(self) -> dict[str, Any]:
         """The class map, the place in the data, and what the data was. All are plain values."""
         return {**self._context.cursor.state_dict(self.catalogue), "unsaved": sorted(self._unsaved)}
@@ -330,6 +343,8 @@ class DataModule(Reading):
         text_is_prompt = self.text_is_prompt()
         for leaf in split.table.leaves.values():
             check_texts(leaf, self.encoder, split.training, text_is_prompt)
+        if self.prompt_dropout and self.encoder.writes_answers and not text_is_prompt:
+            raise OptionError("prompt_dropout would blank the captions that the model is to learn. Leave it out.")
         encoder, budget = self.encoder, None
         if split.training and self.pack:
             check_packable(encoder)

@@ -23,7 +23,7 @@ from datamodules.table.split import Role, Split
 _PASSED_ON = tuple(
     "image_size train_transform eval_transform mask_values ignore_index prompt_dropout tokenizer label_type on_error "
     "loader target_format targets keypoint_names captions text_transform default_text extra_fields processor "
-    "val_split test_split split_seed stratify group_by folds fold subset".split()
+    "fuse pixel_range exif_orientation val_split test_split split_seed stratify group_by folds fold subset".split()
 )
 _THE_MIXTURES = ("on_error", "target_format", "targets", "extra_fields")  # whatever its modules say
 _FOR_THE_MIXTURE = (

@@ -18,7 +18,7 @@ from datamodules.sources.naming import named_like
 from datamodules.sources.selection import Selection
 from datamodules.splits.catalogue import Catalogue
 from datamodules.table import Stream, Table
-from datamodules.table.fields import ANSWER, IMAGE_FIELDS, Kind
+from datamodules.table.fields import ANSWER, IMAGE_FIELDS, QUESTION, Kind
 from datamodules.table.skipped import Skipped
 from datamodules.table.split import Role, Split
 from datamodules.training.context import TrainerContext
@@ -109,14 +109,20 @@ class Reading(Configured):
     def selection_of(self, columns: Mapping[str, Any]) -> Selection:
         """What the options tell a reader, with the user's source for each field."""
         arrays = [name for name, kind in (self.kinds or {}).items() if kind == Kind.ARRAY.value]
-        return Selection(columns, stored=self.stored_fields, arrays=arrays, needs_text=self.default_text is None)
+        only_predicts = hasattr(self, "train") and self.train is None and getattr(self, "val", None) is None
+        return Selection(
+            columns,
+            stored=self.stored_fields,
+            arrays=arrays,
+            needs_text=self.default_text is None,
+            learns_captions=self.encoder is not None and self.encoder.writes_answers and not only_predicts,
+        )
 
     def text_is_prompt(self) -> bool:
-        """For a processor. It is a caption where there is something to learn or score, and no other answer."""
-        has_answers = any(
-            named_like(ANSWER, leaf.columns) for table in self.tables.values() for leaf in table.leaves.values()
-        )
-        return has_answers or not any(self.catalogue.with_role(role) for role in (Role.TRAIN, Role.VAL))
+        """For a processor. It is not where there are questions, or where it is all there is to learn or score."""
+        columns = {name for table in self.tables.values() for leaf in table.leaves.values() for name in leaf.columns}
+        only_predicts = not any(self.catalogue.with_role(role) for role in (Role.TRAIN, Role.VAL))
+        return not named_like(QUESTION, columns) and (bool(named_like(ANSWER, columns)) or only_predicts)
 
     @property
     def encoder(self) -> Encoder | None:

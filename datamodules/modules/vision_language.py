@@ -50,10 +50,17 @@ class VisionLanguageDataModule(ManifestDataModule):
 
     def selection(self) -> Selection:
         selection = super().selection()
+        if isinstance(self.prompts, str) and self.prompts.rstrip().endswith((".", "?", ":")):
+            raise OptionError(
+                f"A lone string in prompts names a column. For one prompt, write prompts={[self.prompts]}."
+            )
         if isinstance(self.prompts, str):
             return replace(selection, columns={**selection.columns, TEXT: self.prompts})
         writes_answers = self.encoder is not None and self.encoder.writes_answers
-        return replace(selection, prompts=self.prompts, captions_are_answers=writes_answers)
+        learns_captions = selection.learns_captions and self.prompts is None
+        return replace(
+            selection, prompts=self.prompts, captions_are_answers=writes_answers, learns_captions=learns_captions
+        )
 
     def text_is_prompt(self) -> bool:
         return self.prompts is not None or super().text_is_prompt()

@@ -71,7 +71,8 @@ def dug(records: list[Any], path: str, head: str) -> list[Any]:
 
 def with_derived(arrays: Mapping[str, Arrow], names: Iterable[object]) -> dict[str, Arrow]:
     """With a column for each name that is a path into records, as "data.image", or a template, as "{id}_left.png"."""
-    made = dict(arrays)
+    names = list(names)
+    made = dict(arrays) if IMAGE in names or IMAGES in names else _with_one_image_column(arrays)
     for name in (name for name in names if isinstance(name, str) and name not in arrays):
         pieces = _TEMPLATE_FIELD.split(name)
         if len(pieces) > 1:
@@ -82,6 +83,17 @@ def with_derived(arrays: Mapping[str, Arrow], names: Iterable[object]) -> dict[s
         elif (head := name.partition(".")[0]) in arrays:
             made[name] = to_arrow(dug(to_values(arrays[head]), name, head))
     return made
+
+
+def _with_one_image_column(arrays: Mapping[str, Arrow]) -> dict[str, Arrow]:
+    """Where some rows have an "image" and the others a list of "images"."""
+    if IMAGE not in arrays or IMAGES not in arrays or not arrays[IMAGE].null_count:
+        return dict(arrays)
+    pairs = list(zip(to_values(arrays[IMAGE]), to_values(arrays[IMAGES]), strict=True))
+    if not any(isinstance(several, list) for _, several in pairs):
+        return dict(arrays)
+    lists = [several or (one if isinstance(one, list) else [one] if one else []) for one, several in pairs]
+    return {name: array for name, array in arrays.items() if name != IMAGES} | {IMAGE: pa.array(lists)}
 
 
 def _template_cells(field: str, arrays: Mapping[str, Arrow]) -> Arrow | None:

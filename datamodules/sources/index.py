@@ -23,7 +23,7 @@ from datamodules.system.storage import File, LocalFile
 S = TypeVar("S")
 T = TypeVar("T")
 
-VERSION = 4
+VERSION = 5
 
 _ENDING = b"datamodules index %d" % VERSION
 _WORTH_MAPPING = 1 << 20  # bytes; a process may have only some 65,000 mappings

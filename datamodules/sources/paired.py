@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from datamodules.errors import DataError, OptionError, summarize
+from datamodules.errors import DataError, summarize
 from datamodules.sources import archives, listing, patterns
+from datamodules.sources.image_sets import listed_splits
 from datamodules.sources.naming import (
     ARRAY_SUFFIXES,
     FIELD_FOLDERS,
@@ -19,11 +20,10 @@ from datamodules.sources.naming import (
     describe,
     is_image_name,
     normalize_name,
-    split_named,
-    splits_meant,
 )
+from datamodules.sources.paired_patterns import PartnerFiles, files_by_patterns
 from datamodules.sources.selection import Selection
-from datamodules.sources.text import ENCODING, prompt_text, read_text
+from datamodules.sources.text import prompt_text, read_text
 from datamodules.system.files import nfc
 from datamodules.system.progress import track
 from datamodules.table import Column, Table, Values
@@ -35,8 +35,6 @@ log = logging.getLogger(__name__)
 _TEXT_SUFFIXES = (".txt", ".caption", ".json")
 _PARTNER_ENDING = re.compile(f"{MASK_ENDING}$", re.IGNORECASE)
 _YOLO_LINES = re.compile(r"(\s*\d+( +([01]?\.)?\d+(e-\d+)?){4,} *(\r?\n|$))+")
-
-_Files = dict[str, dict[str, str]]  # for each field, a path from the root by the key that joins it to its partners
 
 
 def read_pairs(
@@ -58,9 +56,9 @@ def read_pairs(
             for split, each in tables.items()
         }
     has_patterns = any(map(_is_pattern, given.values()))
-    by_split = _by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore, stored)
+    by_split = files_by_patterns(root, given, ignore) if has_patterns else _by_folders(root, given, ignore, stored)
     if list(by_split) == ["train"]:
-        by_split = _listed_splits(root, by_split["train"], ignore)
+        by_split = listed_splits(root, by_split["train"], ignore)
     tables = {split: _joined(root, files, encoding, skipped, selection) for split, files in by_split.items()}
     examples = {field: min(names.values()) for field, names in next(iter(by_split.values())).items() if names}
     log.info("Read pairs in %s, such as %s.", root, describe(examples))
@@ -84,7 +82,8 @@ def with_captions_beside(table: Table, root: Path, encoding: str) -> Table:
     texts = list(table.take(TEXT)) if TEXT in table.columns else [None] * len(table)
     for row, id in enumerate(track(table.take(ID), "Reading text files") if files else ()):
         if name := files.get(os.path.splitext(id)[0]):
-            texts[row] = prompt_text(read_text(root / name, encoding), str(root / name))
+            text = prompt_text(read_text(root / name, encoding), str(root / name))
+            texts[row] = text if text.strip() else texts[row]
     return table.with_column(TEXT, Values(pa.array(texts, pa.large_string())))
 
 
@@ -94,7 +93,7 @@ def _is_pattern(folder: str | None) -> bool:
 
 def _by_folders(
     root: Path, given: Mapping[str, str | None], ignore: Collection[str], stored: Collection[str]
-) -> dict[str, _Files]:
+) -> dict[str, PartnerFiles]:
     by_split = {}
     for split, (parent, folder_of) in _folders_by_split(root, given, ignore).items():
         missing = [name for field, name in given.items() if name and field not in folder_of]
@@ -123,95 +122,6 @@ def _check_no_other_partners(
                 f"The pictures in {folder} would go unused. If they are the masks, set "
                 f'folders={{"mask": "{folder.name}"}}. If not, leave them out with ignore={[*ignore, folder.name]}.'
             )
-
-
-def _by_patterns(root: Path, given: Mapping[str, str | None], ignore: Collection[str]) -> dict[str, _Files]:
-    """Files are joined on `{id}`. Where only the image's pattern has a `{split}`, its partners follow it."""
-    wanted = {field: str(each) for field, each in given.items() if each}
-    if IMAGE not in wanted or not all("{id}" in each for each in wanted.values()):
-        raise OptionError(
-            "With patterns in folders=, the image and each partner need one, with the {id} that joins them."
-        )
-    by_split: dict[str, _Files] = {}
-    fitting = {
-        field: patterns.matches(
-            root, each, listing.is_picture if _is_open_ended(each) and field in IMAGE_FIELDS else _any_file, ignore
-        )
-        for field, each in wanted.items()
-    }
-    partners = {name for field, found in fitting.items() if field != IMAGE for name in found}
-    if not fitting[IMAGE].keys() <= partners:  # "{id}.png" also fits what "{id}_mask.png" does
-        fitting[IMAGE] = {name: fields for name, fields in fitting[IMAGE].items() if name not in partners}
-    for field in sorted(wanted, key=IMAGE.__ne__):
-        found = fitting[field]
-        written = sorted({each["split"] for each in found.values() if "split" in each})
-        split_of = splits_meant(
-            written, None, f"The pattern's {{split}} in {root}", "leave the others out with ignore="
-        )
-        of_image = {id: split for split, files in by_split.items() for id in files.get(IMAGE, ())}
-        for name, fields in found.items():
-            split = split_of[fields["split"]] if written else of_image.get(fields["id"], "train")
-            files = by_split.setdefault(split, {IMAGE: {}}).setdefault(field, {})
-            if files.setdefault(fields["id"], name) != name:
-                raise DataError(
-                    f"{root / files[fields['id']]} and {root / name} have the same {{id}}. Narrow the pattern."
-                )
-    for split in by_split.keys() & {"train", "val"}:  # which may not lack a field
-        by_split[split] = {field: by_split[split].get(field, {}) for field in (IMAGE, *wanted)}
-    return by_split
-
-
-def _is_open_ended(pattern: str) -> bool:
-    """One that names its suffix takes files of any kind, such as those for a `loader`."""
-    return pattern.endswith(("*", "}"))
-
-
-def _any_file(root: Path, name: str) -> bool:
-    return True
-
-
-def _listed_splits(root: Path, files: _Files, ignore: Collection[str]) -> dict[str, _Files]:
-    """By the lists of stems that VOC keeps in ImageSets, if there are any."""
-    sets = next((each for each in listing.subfolders(root, ignore) if each.name.lower() == "imagesets"), None)
-    if sets is None:
-        return {"train": files}
-    remedy = f"To use all the images for training, set ignore={[*ignore, sets.name]}."
-    if not (lists := lists_of_splits(sets, "segmentation")):
-        return {"train": files}
-    folder = next(iter(lists.values())).parent
-    if "train" not in lists:
-        raise DataError(f"{sets} lists splits, but {folder} has no train.txt. {remedy}")
-    stems = {split: set(nfc(read_text(path, ENCODING)).split()) for split, path in lists.items()}
-    for split, own in stems.items():
-        if absent := sorted(own - files[IMAGE].keys()):
-            raise DataError(f"{lists[split]} lists {summarize(absent)}, which has no image. Correct the list. {remedy}")
-        if split != "train" and (twice := sorted(own & stems["train"])):
-            raise DataError(
-                f"{lists[split]} lists {summarize(twice)}, which is in training too. Correct the list. {remedy}"
-            )
-    unlisted = files[IMAGE].keys() - set().union(*stems.values())
-    log.info("The splits are those that %s lists. %d images are in none.", folder, len(unlisted))
-    by_split = {
-        split: {field: {stem: name for stem, name in each.items() if stem in own} for field, each in files.items()}
-        for split, own in stems.items()
-        if own
-    }
-    if "test" in by_split:  # whose masks are often secret
-        by_split["test"] = {field: each for field, each in by_split["test"].items() if each}
-    return by_split
-
-
-def lists_of_splits(sets: Path, task: str) -> dict[str, Path]:
-    """The files in VOC's ImageSets for a task. There are none if one list has all, as CVAT's default.txt does."""
-    inner = {each.name.lower(): each for each in listing.subfolders(sets)}
-    folder = inner.get(task) or inner.get("main") or sets
-    names = [name for name in listing.walk(folder, deep=False) if name.lower().endswith(".txt") and "_" not in name]
-    lists = {split: folder / name for name in names if (split := split_named(name[:-4]))}
-    if "train" not in lists and (both := [name for name in names if name.lower() == "trainval.txt"]):
-        lists = {split: path for split, path in lists.items() if split != "val"} | {"train": folder / both[0]}
-    if not lists and len(names) > 1:
-        raise DataError(f"{folder} has the lists {summarize(names)}, but no train.txt. Name them after their splits.")
-    return lists
 
 
 def _check_no_boxes(root: Path, tables: Mapping[str, Table]) -> None:
@@ -282,7 +192,7 @@ def _find_folders(parent: Path, given: Mapping[str, str | None] | None) -> dict[
 
 def _files_in(
     root: Path, folder_of: dict[str, Path], given: Mapping[str, str | None], stored: Collection[str]
-) -> _Files:
+) -> PartnerFiles:
     by_stem = {
         field: _by_stem(root, folder, field, None if field in stored else _TEXT_SUFFIXES)
         for field, folder in folder_of.items()
@@ -314,7 +224,7 @@ def _by_image(partners: dict[str, str], images: dict[str, str]) -> dict[str, str
     return renamed if has_endings and renamed.keys() == images.keys() else found
 
 
-def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, selection: Selection) -> Table:
+def _joined(root: Path, by_stem: PartnerFiles, encoding: str, skipped: Skipped, selection: Selection) -> Table:
     images, stored = by_stem[IMAGE], selection.stored
     if not images and any(by_stem.values()):
         raise DataError(
@@ -335,9 +245,10 @@ def _joined(root: Path, by_stem: _Files, encoding: str, skipped: Skipped, select
                 f'folders={{"image": "left/**/{{id}}_left.png", "{field}": "fine/**/{{id}}_ids.png"}}.'
             )
         may_lack = field == TEXT and not selection.needs_text
-        for stem in [] if may_lack else sorted(images.keys() - names.keys()):
-            skipped.reject(images[stem], f"{root / images[stem]} has no {field}")
-            complete.pop(stem, None)
+        if not may_lack:
+            for stem in sorted(images.keys() - names.keys()):
+                skipped.reject(images[stem], f"{root / images[stem]} has no {field}")
+                complete.pop(stem, None)
         for stem in sorted(names.keys() - images.keys()):
             skipped.reject(names[stem], f"{root / names[stem]} has no image")
 

@@ -75,8 +75,9 @@ def matches(
         misfits = [
             name for name in names if name not in found and _folder_and_suffix(name) in alike and accepts(root, name)
         ]
-        for name in misfits if 2 * len(misfits) < len(found) else ():
-            skipped.reject(name, f"{root / name} does not fit the pattern {pattern!r}, as the files beside it do")
+        if 2 * len(misfits) < len(found):
+            for name in misfits:
+                skipped.reject(name, f"{root / name} does not fit the pattern {pattern!r}, as the files beside it do")
     log.info("%d of the %d files in %s fit the pattern %r.", len(found), len(names), root, pattern)
     return found
 

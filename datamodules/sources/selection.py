@@ -18,7 +18,7 @@ from datamodules.sources.naming import ColumnMap, assign, conventional, named_li
 from datamodules.system.hashing import has_repeats
 from datamodules.table import Column, Files, Table, Values
 from datamodules.table.columns import Arrow, Rows, is_text, without_dictionary
-from datamodules.table.fields import ID, IMAGE, IMAGE_FIELDS, IMAGES, MESSAGES, TEXT
+from datamodules.table.fields import ANSWER, ID, IMAGE, IMAGE_FIELDS, IMAGES, MESSAGES, TEXT
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class Selection:
     needs_text: bool = True
     prompts: Sequence[str] | None = None  # for every image
     captions_are_answers: bool = False
+    learns_captions: bool = False  # a processor will make labels of them, in training or validation
 
     def assign(self, arrays: Mapping[str, Arrow], columns: ColumnMap, where: str) -> dict[str, str]:
         """The source of each field. Conversations, lists of images and arrays are told by their values."""
@@ -67,7 +68,15 @@ class Selection:
             given |= {IMAGE: None, arrow.LISTED: listed}
         elif may_lack_images and not any(arrow.holds_images(arrays[name]) for name in free if name not in told):
             given.setdefault(IMAGE, None)
-        return assign(arrays, given, lambda name: arrow.holds_images(arrays[name]), where)
+        sources = assign(arrays, given, lambda name: arrow.holds_images(arrays[name]), where)
+        is_prompt = TEXT not in columns and normalize_name(sources.get(TEXT, "")).startswith("prompt")
+        if is_prompt and self.learns_captions and MESSAGES not in sources and not named_like(ANSWER, sources):
+            raise DataError(
+                f"{where} has the column {sources[TEXT]!r} and no answers, so the model would learn to write that. "
+                f'Name the answers, as in columns={{"answer": "output"}}, '
+                f'or confirm with columns={{"text": "{sources[TEXT]}"}}.'
+            )
+        return sources
 
     def has_samples(self, fields: Collection[str]) -> bool:
         """Whether there are images, or else something that may do without."""

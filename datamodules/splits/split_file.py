@@ -55,12 +55,13 @@ def read(path: Path, table: Table, splits: Sequence[str]) -> npt.NDArray[np.int8
     keys = _image_hashes(table) if key == _HASH else table.take(ID)
     codes = np.array([pinned.get(each.strip(), -1) for each in keys], np.int8)
     gone = {_as_number(each): each for each in pinned.keys() - map(str.strip, keys)} if (codes < 0).any() else {}
-    for row in np.flatnonzero(codes < 0).tolist() if gone else ():
-        if (written := gone.get(_as_number(keys[row]))) is not None:
-            raise DataError(
-                f"{path} lists {written!r}, where the data has {keys[row]!r}. A spreadsheet may have respelt it: "
-                "write the ids as the data has them."
-            )
+    if gone:
+        for row in np.flatnonzero(codes < 0).tolist():
+            if (written := gone.get(_as_number(keys[row]))) is not None:
+                raise DataError(
+                    f"{path} lists {written!r}, where the data has {keys[row]!r}. A spreadsheet may have respelt it: "
+                    "write the ids as the data has them."
+                )
     listed = int((codes >= 0).sum())
     if not listed:
         raise DataError(f"{path} lists none of this data's ids, such as {table.id(0)!r}. Name a new file to make one.")

@@ -124,10 +124,11 @@ def _links_to(target: str) -> Iterator[str]:
     """The descriptors, in this user's processes, that have `target` open."""
     for process in glob.glob("/proc/[0-9]*"):
         with suppress(OSError):
-            for link in glob.glob(f"{process}/fd/*") if os.stat(process).st_uid == os.geteuid() else ():
-                with suppress(OSError):
-                    if os.readlink(link) == target:
-                        yield link
+            if os.stat(process).st_uid == os.geteuid():
+                for link in glob.glob(f"{process}/fd/*"):
+                    with suppress(OSError):
+                        if os.readlink(link) == target:
+                            yield link
 
 
 @contextmanager

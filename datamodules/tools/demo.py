@@ -31,7 +31,7 @@ _MARK = ".drawn"
 
 
 def draw_demo(folder: PathLike = "demo") -> Path:
-    """Draw the data that the manual's examples use, unless it is there. It takes a few seconds and 4 MB.
+    """Draw the data that the manual's examples use, unless it is there. It takes a few seconds and 5 MB.
 
     Args:
         folder: A new or empty one.

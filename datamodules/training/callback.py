@@ -155,11 +155,12 @@ class DataCallback(Callback):
     def _log_hparams(self, trainer: Trainer, model: LightningModule) -> None:
         """Lightning would raise where the model has a hyperparameter of the same name."""
         options = self.module.hparams_to_log() if self.module and trainer.enable_autolog_hparams else {}
-        for logger in trainer.loggers if options else ():
-            logger.log_hyperparams(
-                {f"data/{name}" if name in model.hparams else name: each for name, each in options.items()}
-            )
-            logger.save()
+        if options:
+            for logger in trainer.loggers:
+                logger.log_hyperparams(
+                    {f"data/{name}" if name in model.hparams else name: each for name, each in options.items()}
+                )
+                logger.save()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a Trainer gets a new one when it is given its module."""

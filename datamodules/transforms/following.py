@@ -42,6 +42,7 @@ def follow(
                 window[2:4] = np.maximum(grid, window[2:4] - window[2:4] % grid)
             given[index] = window.tolist()
             parameters = draw.one(size, seed, given)
-        for motion in motions(steps, index, now, parameters) if step.moves else ():
-            moved, now = {name: each.moved(motion) for name, each in moved.items()}, motion.size
+        if step.moves:
+            for motion in motions(steps, index, now, parameters):
+                moved, now = {name: each.moved(motion) for name, each in moved.items()}, motion.size
     return parameters, moved

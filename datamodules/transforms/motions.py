@@ -65,11 +65,12 @@ def motions(steps: Sequence[Step], index: int, size: Size, parameters: Parameter
     elif (height, width, top, left) != (*size, 0, 0):
         shifts = -left if across > 0 else left + 1, -top if down > 0 else top + 1
         yield Motion(How.WINDOW, _along_axes(across, shifts[0], down, shifts[1]), (height, width), Padding(padding))
-    for action in parameters.actions[0] if Kernel.WARP in steps[index].kernels else ():
-        if action[KERNEL] == Kernel.WARP and action[STEP] == index:
-            kind, arguments = int(action[ARGUMENTS + STYLE]), action[ARGUMENTS + STYLE + 1 :]
-            forwards = np.linalg.inv(np.reshape([*matrix(kind, arguments, *size), 1], (3, 3)))
-            yield Motion(How.WINDOW if kind == Warp.FLIP else How.WARP, forwards, size)
+    if Kernel.WARP in steps[index].kernels:
+        for action in parameters.actions[0]:
+            if action[KERNEL] == Kernel.WARP and action[STEP] == index:
+                kind, arguments = int(action[ARGUMENTS + STYLE]), action[ARGUMENTS + STYLE + 1 :]
+                forwards = np.linalg.inv(np.reshape([*matrix(kind, arguments, *size), 1], (3, 3)))
+                yield Motion(How.WINDOW if kind == Warp.FLIP else How.WARP, forwards, size)
 
 
 def _along_axes(across: float, right: float, down: float, lower: float) -> Matrix:

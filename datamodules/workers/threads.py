@@ -80,8 +80,9 @@ class ThreadPool:
             future.cancel()
         self.retire()
         deadline = time.monotonic() + patience
-        for thread in () if _in_a_pool() else self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+        if not _in_a_pool():
+            for thread in self._threads:
+                thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def _in_a_pool() -> bool:
@@ -105,8 +106,9 @@ def _run(future: Future[T], work: Callable[[], T]) -> None:
 
 def _settle_all() -> None:
     """A child would inherit any lock that a busy thread holds, with no thread to release it."""
-    for pool in () if _in_a_pool() else list(_pools):
-        pool.settle()
+    if not _in_a_pool():
+        for pool in list(_pools):
+            pool.settle()
 
 
 def _close_all() -> None:

@@ -55,7 +55,7 @@ def _evaluate(batch_size):
 
     trainer = trainer_for("run", count, eval_batch_size=batch_size)[0]
     trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
-    metrics = trainer.evaluate(ignore_keys=["cache", "past_key_values", "image_outputs", "image_hidden_states"])
+    metrics = trainer.evaluate()
     return metrics["eval_rows"], metrics["eval_labels"], metrics["eval_loss"]
 
 

@@ -154,6 +154,7 @@ def test_kohyas_folders(tmp_path):
         "3_my_dog/b.png": png(1, (30, 60)),
         "3_my_dog/b.txt": "own",
         "1_cat/c.png": png(2),
+        "1_cat/c.txt": "\n",
     }
     data = dms.ImageFolderDataModule(
         write(tmp_path / "in", files), pattern="{repeats}_{text}/*", buckets=True, image_size=32

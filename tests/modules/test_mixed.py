@@ -3,10 +3,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision.transforms import v2
 
 from datamodules import DatasetDataModule, ImageFolderDataModule, ManifestDataModule, MixedDataModule, OptionError
-from tests.data import TO_FLOAT, class_folders, column, rows, write
+from tests.data import PLAIN, TO_FLOAT, class_folders, column, encode, rows, write
 
 
 @pytest.fixture
@@ -103,3 +104,9 @@ def test_a_modules_own_option_stands_even_if_it_is_the_default(parts):
     assert val(explicit, parts[1], split_seed=7)[:3] == val(*parts)[:3] != val(*parts, split_seed=7)[:3]
     with pytest.raises(OptionError, match="split_seed has no effect"):
         val(explicit, split_seed=7)
+
+
+def test_how_to_decode_and_whether_to_fuse_go_to_the_modules(tmp_path):
+    write(tmp_path, {"in/0.png": encode(Image.fromarray(np.full((8, 8), 1000, np.uint16)))})
+    data = MixedDataModule([ImageFolderDataModule("in")], pixel_range=(0, 1000), fuse=False, **PLAIN)
+    assert (int(data.first_batch()["image"].min()), data.train_dataloader().path.endswith("PILToTensor")) == (255, True)

@@ -14,10 +14,10 @@ from defusedxml import DefusedXmlException, ElementTree
 from datamodules.errors import DataError
 from datamodules.labels import sorted_names
 from datamodules.sources import archives, listing
+from datamodules.sources.image_sets import lists_of_splits
 from datamodules.sources.naming import is_image_name
 from datamodules.sources.objects.annotations import Annotations, Classes, ObjectList
 from datamodules.sources.objects.label_files import read_once, table_of
-from datamodules.sources.paired import lists_of_splits
 from datamodules.sources.text import ENCODING, read_text
 from datamodules.system.files import nfc
 from datamodules.system.progress import track

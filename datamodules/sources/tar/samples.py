@@ -176,9 +176,10 @@ def _take_from_json(row: dict[str, Any], columns: ColumnMap) -> None:
         row[MESSAGES] = row.pop("json")
     if not isinstance(details := row.get("json"), dict):
         return
-    for name in named_like(MESSAGES, details) if MESSAGES not in columns else ():
-        if MESSAGES not in row and arrow.is_conversation(details[name]):
-            row[MESSAGES] = details.pop(name)
+    if MESSAGES not in columns:
+        for name in named_like(MESSAGES, details):
+            if MESSAGES not in row and arrow.is_conversation(details[name]):
+                row[MESSAGES] = details.pop(name)
     for field, path in columns.items():
         if str(path).startswith("json."):
             (row[field],) = arrow.dug([details], str(path), "json")

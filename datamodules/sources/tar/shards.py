@@ -79,10 +79,11 @@ def read_shards(shards: Sequence[File], folder: str, split: str, selection: Sele
     needed = (*selection.stored, MESSAGES, TEXT) if selection.needs_text else (*selection.stored, MESSAGES)
     for field in (field for field in needed if field in present):
         problems = dict.fromkeys(np.flatnonzero(table[field].is_null()).tolist(), f"the {field} is missing") | problems
-    for row in np.intersect1d(kept, list(problems)).astype(np.int64).tolist() if problems else ():
-        skipped.reject(
-            names[row].as_py(), f"{titles[shard_of[row]]}, sample {table[KEY][row].as_py()}: {problems[row]}"
-        )
+    if problems:
+        for row in np.intersect1d(kept, list(problems)).astype(np.int64).tolist():
+            skipped.reject(
+                names[row].as_py(), f"{titles[shard_of[row]]}, sample {table[KEY][row].as_py()}: {problems[row]}"
+            )
     kept = kept[~np.isin(kept, list(problems))]
     log.info(
         "Read %d of the %d samples in %s, with %s.",
