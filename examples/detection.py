@@ -27,6 +27,7 @@ class Detector(lightning.LightningModule):
         backbone.out_channels = 64
         anchors = AnchorGenerator([[8]], [[1.0]])
         self.net = FCOS(backbone, classes, min_size=96, max_size=160, anchor_generator=anchors)
+        nn.init.ones_(self.net.head.regression_head.bbox_reg.bias)  # or its ReLU may die at the start
         self.map = MeanAveragePrecision()
 
     def training_step(self, batch):

@@ -19,7 +19,6 @@ VIEW = v2.Compose(
         v2.RandomHorizontalFlip(),
         v2.RandomRotation(180, interpolation=v2.InterpolationMode.BILINEAR),
         v2.ColorJitter(0.4, 0.4, 0.4, 0.5),
-        v2.RandomInvert(),
         v2.ToImage(),
         v2.ToDtype(torch.float32, scale=True),
     ]

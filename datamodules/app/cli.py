@@ -140,3 +140,5 @@ def _cache(arguments: Arguments) -> None:
         used = time.strftime("%F %R", time.localtime(entry.last_used))
         print(f"{entry.size / 1e6:>10,.1f} MB  {used}  {entry.contents}")
     print(f"{folder}: {verb} {sum(entry.size for entry in entries) / 1e6:,.1f} MB of pixels")
+    if arguments.clear and (kept := cache_folder.entries(folder)):
+        print(f"Jobs are using the other {sum(entry.size for entry in kept) / 1e6:,.1f} MB, so those are kept.")

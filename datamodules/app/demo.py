@@ -33,4 +33,6 @@ class DemoDataModule(ImageFolderDataModule):
         for split, shape, number in track(files, "Drawing the demo images"):
             if not (path := Path(root, split, shape, f"{number:04}.jpg")).exists():
                 with replacing(path) as partial:
-                    draw_shape(shape, random.Random(f"{split} {shape} {number}"))[0].save(partial, "JPEG", quality=90)
+                    draw_shape(shape, random.Random(f"{split} {shape} {number}"), False)[0].save(
+                        partial, "JPEG", quality=90
+                    )

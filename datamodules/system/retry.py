@@ -69,9 +69,9 @@ def retrying(request: Callable[[], T], title: str, server: str) -> T:
         pause, is_known = max(backoff, fault.retry_after), server in _answered or fault.status in _TRY_LATER
         if fault.lasting or time.monotonic() + pause > deadline or not (is_known or attempt < ATTEMPTS):
             break
-        if pause > 1:
+        if pause > 1 and threading.main_thread().is_alive():
             _warn(title, fault, deadline)
-        if abandoned.wait(pause):
+        if abandoned.wait(pause) or not threading.main_thread().is_alive():
             break
     # Raised out here, so that it does not carry the first error, whose text may hold a signed URL.
     raise (fault.lasting or StorageError)(f"{title} cannot be read (attempt {attempt}): {fault.reason}")

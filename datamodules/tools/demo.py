@@ -51,14 +51,15 @@ def draw_demo(folder: PathLike = "demo") -> Path:
     return root
 
 
-def draw_shape(name: str, chance: random.Random) -> tuple[Image.Image, Corners]:
-    """A picture of one shape, and its corners."""
+def draw_shape(name: str, chance: random.Random, light_on_dark: bool = True) -> tuple[Image.Image, Corners]:
+    """A picture of one shape, and its corners. A small set is learnt only if all are `light_on_dark`."""
 
     def colour(lightness: float) -> tuple[int, ...]:
         return tuple(round(255 * level) for level in colorsys.hls_to_rgb(chance.random(), lightness, 0.7))
 
     side, radii = _SIDE * _SMOOTHING, SHAPES[name]
     ground, ink = chance.sample([chance.uniform(0.15, 0.35), chance.uniform(0.65, 0.85)], 2)
+    ground, ink = sorted((ground, ink)) if light_on_dark else (ground, ink)
     image = Image.new("RGB", (side, side), colour(ground))
     draw = ImageDraw.Draw(image)
     for _ in range(5):

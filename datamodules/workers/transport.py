@@ -6,7 +6,6 @@ import os
 import pickle
 import select
 import socket
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -20,7 +19,7 @@ import torch
 from torchvision.tv_tensors import TVTensor
 
 from datamodules.system.shared_memory import MappedFile, mapped
-from datamodules.workers.workspace import ALIGNMENT, Allocate, fresh, size_of
+from datamodules.workers.workspace import ALIGNMENT, Allocate, Gone, append_when_gone, fresh, size_of
 
 Block = npt.NDArray[np.uint8]
 
@@ -163,7 +162,7 @@ class Borrower:
         self._most = most
         self._blocks: dict[int, Block] = {}
         self._on_loan: set[int] = set()
-        self._returned: deque[Returned] = deque()
+        self._gone: deque[Gone[tuple[int, int]]] = deque()  # each block, with the count of forks when it was lent
 
     def unpack(self, parcel: Parcel, channel: Channel, allocate: Allocate = fresh) -> Any:
         for block, size in parcel.new:
@@ -180,7 +179,9 @@ class Borrower:
 
     def returned(self) -> list[Returned]:
         """For the lender to take back."""
-        returned = [self._returned.popleft() for _ in range(len(self._returned))]
+        gone = [self._gone.popleft().value for _ in range(len(self._gone))]
+        # A child that was forked meanwhile may still have the batch, which must not change under it.
+        returned = [Returned(block, reusable=forks == _forks) for block, forks in gone]
         for block, reusable in returned:
             self._on_loan.discard(block)
             if not reusable:
@@ -190,13 +191,8 @@ class Borrower:
     def _lease(self, block: int) -> memoryview:
         lease = self._blocks[block][:]
         self._on_loan.add(block)
-        weakref.finalize(lease, _give_back, self._returned, block, _forks).atexit = False
+        append_when_gone(lease, self._gone, (block, _forks))
         return lease.data
-
-
-def _give_back(returned: deque[Returned], block: int, forks: int) -> None:
-    """A child that was forked meanwhile may still have the batch, which must not change under it."""
-    returned.append(Returned(block, reusable=forks == _forks))
 
 
 _forks = 0

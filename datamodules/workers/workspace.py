@@ -6,7 +6,7 @@ from abc import ABC
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +14,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torchvision import tv_tensors
 
+T = TypeVar("T")
 Work = Callable[[], None]
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
@@ -47,6 +48,23 @@ class Workspace:
         return self.allocate((count, *shape), dtype)
 
 
+class Gone(weakref.ref[Any], Generic[T]):
+    """A note that an object is gone. It is known by its identity, as arrays have no hash."""
+
+    value: T
+    __hash__ = object.__hash__
+
+
+_watched: dict[Gone[Any], Gone[Any]] = {}
+
+
+def append_when_gone(target: object, queue: deque[Gone[T]], value: T) -> None:
+    """No Python code runs then, where that of `weakref.finalize` would now and then swallow a Ctrl-C."""
+    note: Gone[T] = Gone(target, queue.append)
+    note.value = value
+    _watched[Gone(target, _watched.pop)] = note
+
+
 class Recycler:
     """Reuses the memory of dead tensors, because first touching new memory takes longer than the kernel's work.
 
@@ -54,7 +72,7 @@ class Recycler:
     """
 
     def __init__(self, keep: int) -> None:
-        self._free: deque[npt.NDArray[np.uint8]] = deque(maxlen=keep)  # deques need no lock
+        self._free: deque[Gone[npt.NDArray[np.uint8]]] = deque(maxlen=keep)  # deques need no lock
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = size_of(shape, dtype)
@@ -62,18 +80,18 @@ class Recycler:
             return fresh(shape, dtype)
         block = self._take(size)
         lease = block[:size]  # the tensor's storage is the only owner of this view
-        weakref.finalize(lease, self._free.append, block).atexit = False
+        append_when_gone(lease, self._free, block)
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
     def _take(self, size: int) -> npt.NDArray[np.uint8]:
         for _ in range(len(self._free)):
             try:
-                block = self._free.pop()  # the latest is the likeliest to be in the CPU's cache
+                gone = self._free.pop()  # the latest is the likeliest to be in the CPU's cache
             except IndexError:
                 break
-            if size <= len(block) <= 2 * size:
-                return block
-            self._free.appendleft(block)
+            if size <= len(gone.value) <= 2 * size:
+                return gone.value
+            self._free.appendleft(gone)
         memory = np.empty(size + ALIGNMENT, np.uint8)
         return memory[-memory.ctypes.data % ALIGNMENT :]
 
