@@ -91,7 +91,7 @@ class Runner:
         except GeneratorExit:
             raise
         except BaseException as error:
-            if isinstance(error, WorkerError) or not isinstance(error, Exception):
+            if isinstance(error, WorkerError | OSError) or not isinstance(error, Exception):
                 for _, _, each in running:
                     each.close()
             self.close()
