@@ -21,8 +21,9 @@ def encode_objects(tables: Mapping[str, Table], given: Sequence[str] | None, wit
     tables = _with_names(tables, wanted)
     lists = [list(table.classes or ()) for table in tables.values()]
     longest, everywhere = max(lists, key=len), {name for each in lists for name in each}
+    found = longest if everywhere <= set(longest) else sorted_names(everywhere)
     if wanted is None:
-        wanted = longest if everywhere <= set(longest) else sorted_names(everywhere)
+        wanted = found
         check_all_trained({split: set(table.classes or ()) for split, table in tables.items()})
     elif unlisted := sorted(everywhere - set(wanted)):
         if absent := sorted(set(wanted) - everywhere):
@@ -39,9 +40,7 @@ def encode_objects(tables: Mapping[str, Table], given: Sequence[str] | None, wit
         for name, id in table.objects.category_ids.items()
     }
     if not ids and given is not None and everywhere - set(wanted) and not any(map(str.isdecimal, everywhere)):
-        ids = {
-            name: id for id, name in enumerate(longest if everywhere <= set(longest) else sorted_names(everywhere), 1)
-        }
+        ids = {name: id for id, name in enumerate(found, start=1)}
     encoded = {}
     for split, table in tables.items():
         if (objects := table.objects) is None:

@@ -47,12 +47,8 @@ def assign_splits(tables: Mapping[str, Table], options: Options) -> dict[str, Ta
         if not len(whole) and (any(wanted.values()) or options.split_file or options.subset is not None):
             raise OptionError("A stream cannot be split. Give each split a stream of its own.")
         val = _count(options.val_split or 0, len(whole))
-        if (
-            wanted["val"] is None
-            and Role.VAL not in roles
-            and whole.classes
-            and (LABEL in whole.columns or whole.has_objects)
-        ):
+        is_labelled = whole.classes and (LABEL in whole.columns or whole.has_objects)
+        if is_labelled and wanted["val"] is None and Role.VAL not in roles:
             val = round(DEFAULT_VAL_SHARE * len(whole))
         if options.split_file or val or options.folds or options.test_split:
             assignment, origin = _assignment(whole, val, options)
@@ -104,7 +100,8 @@ def _check_pinned(table: Table, assignment: npt.NDArray[np.int8], options: Optio
     images = table.image_hashes
     if has_repeats(images):
         _, first, image_of = np.unique(images, return_index=True, return_inverse=True)
-        for row in np.flatnonzero(assignment != assignment[first][image_of]).tolist():
+        if strays := np.flatnonzero(assignment != assignment[first][image_of]).tolist():
+            row = strays[0]
             raise DataError(
                 f"{options.split_file} puts {table.id(first[image_of[row]])!r} and {table.id(row)!r} in two splits, "
                 "but they are one image. Give them the same split."
@@ -147,7 +144,9 @@ class _Units:
         self._unit_of: Rows | None = None
         self.sizes = np.broadcast_to(np.int64(1), len(keys))
         if has_repeats(keys):
-            keys, first, self._unit_of, self.sizes = np.unique(keys, True, True, True)
+            keys, first, self._unit_of, self.sizes = np.unique(
+                keys, return_index=True, return_inverse=True, return_counts=True
+            )
             labels = None if labels is None else labels[first]
         labels = np.zeros(len(keys), np.int64) if labels is None else labels
 
@@ -157,7 +156,8 @@ class _Units:
         # Classes of one size tie; without this, the first classes would always win.
         names = hash_strings(pa.array(table.classes or (), pa.string())) if self.stratified else keys[:0]
         self._nudges = np.resize(keyed(names, salt), len(self._class_sizes)) / 2.0**80
-        self.sizes = self.sizes if self._unit_of is None else self.sizes[self._order]
+        if self._unit_of is not None:
+            self.sizes = self.sizes[self._order]
 
     @property
     def spare(self) -> Flags:

@@ -77,29 +77,35 @@ def check(module: DataModule) -> Report:
             report.mended += _mended(record)
             good.append((record, seen.signature, seen.classes))
             balance.update(seen.classes)
-            histogram += seen.histogram if split == splits[0] else 0
-        report.class_counts |= {split: dict(balance)} if balance.total() else {}
+            if split == splits[0]:
+                histogram += seen.histogram
+        if balance.total():
+            report.class_counts[split] = dict(balance)
 
     if histogram.any():
         mean = histogram @ _LEVELS / histogram.sum(axis=1)
         variance = (histogram @ _LEVELS**2 / histogram.sum(axis=1) - mean**2).clip(min=0)
         report.mean, report.std = mean.round(4).tolist(), np.sqrt(variance).round(4).tolist()
     report.sizes = Counter(signature.size for _, signature, _ in good)
-    for group in (
-        groups_of_copies([each[1] for each in good], lambda index: _picture(format, good[index][0])) if good else ()
-    ):
+    if good:
+        _add_copies(report, good, format)
+    return report
+
+
+def _add_copies(report: Report, good: list[tuple[Record, Signature, list[str]]], format: ImageFormat) -> None:
+    signatures = [signature for _, signature, _ in good]
+    for group in groups_of_copies(signatures, lambda index: _picture(format, good[index][0])):
         # Rows that name one file, as an image's captions do, are one copy.
         copies = {(each.split, each.file_key, *names): (each, names) for each, _, names in map(good.__getitem__, group)}
         if len(copies) > 1:
             report.add_copies(
                 [Copy(each.id, each.split, names, partial(_picture, format, each)) for each, names in copies.values()]
             )
-    return report
 
 
 def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen | Failure | None:
     """None for a good sample that has not just one image."""
-    field = IMAGE
+    field = IMAGE  # the one that is being read, for the message
     try:
         images, values = record.read()
         if isinstance(record.table.columns.get(MESSAGES), Conversations):
@@ -108,8 +114,9 @@ def _look(format: ImageFormat, mask_format: MaskFormat, record: Record) -> _Seen
             decode_array(images[field], field)
         for field in record.listed:
             decode(images[field], format=format)
-        if (field := IMAGE) not in images:
+        if IMAGE not in images:
             return None
+        field = IMAGE
         image = _decoded(images[IMAGE], format)
         record.check_followers(image.size[::-1])
         for field in images.keys() - {IMAGE} - (record.table.stored.keys() - record.table.images.keys()):

@@ -198,7 +198,8 @@ def each_record(
         for record in track(records(module, split, shuffle), f"{title} {split}", len(table) or None, " samples"):
             running.append((record, pool.submit(work, record)))
             if len(running) > 4 * threads:
-                yield running[0][0], running.popleft()[1].result()
+                oldest, future = running.popleft()
+                yield oldest, future.result()
         yield from ((record, future.result()) for record, future in running)
 
 
@@ -210,9 +211,8 @@ def read_or_skip(module: DataModule) -> Callable[[Record], Content | None]:
             images, values = record.read()
             for field, data in images.items():
                 if not is_array(data) and record.table.kinds.get(field) is not Kind.MAP:
-                    decode(
-                        data, needed=lambda size, reduction: (0, 0, 1, 1), format=ImageFormat.of(module)
-                    )  # enough to find a cut
+                    # One pixel is enough to find a file that was cut short.
+                    decode(data, needed=lambda size, reduction: (0, 0, 1, 1), format=ImageFormat.of(module))
         except Exception as error:
             module.skipped.add(Failure.of(record.id, record.where(), error))
             return None
@@ -257,14 +257,15 @@ def _plain(value: Any) -> Any:
 
 def _encoded(image: Any) -> bytes:
     out = io.BytesIO()
-    if isinstance(image, Image.Image):
-        (image.convert("RGB") if image.mode == "CMYK" else image).save(out, "PNG")
-    elif (array := np.asarray(image)).dtype == np.uint8 and (
-        array.ndim == 2 or ({1, 3} & {*array.shape[::2]} and array.ndim == 3)
-    ):
-        as_pil(array.copy()).save(out, "PNG")
-    else:
-        return _as_npy(array)
+    if not isinstance(image, Image.Image):
+        array = np.asarray(image)
+        has_channels = array.ndim == 3 and (array.shape[0] in (1, 3) or array.shape[2] in (1, 3))
+        if array.dtype != np.uint8 or not (array.ndim == 2 or has_channels):
+            return _as_npy(array)
+        image = as_pil(array.copy())
+    if image.mode == "CMYK":
+        image = image.convert("RGB")
+    image.save(out, "PNG")
     return out.getvalue()
 
 

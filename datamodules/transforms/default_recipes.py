@@ -80,12 +80,8 @@ class DefaultRecipe:
         steps = derive_eval_transform(train_transform, self.framing)
         if size is not None and size != output_size(steps):
             return with_geometry(steps, partial(self.sized(size).geometry, False))
-        if (
-            self.whole
-            and not self.patches
-            and output_size(train_transform)
-            and not (output_size(steps) or (common_size and common_size()))
-        ):
+        loses_size = self.whole and not self.patches and output_size(train_transform) and not output_size(steps)
+        if loses_size and not (common_size and common_size()):
             raise OptionError(
                 "Training crops the images, but evaluation must score all their pixels, and they differ in size. "
                 "Give an eval_transform, such as a resize to one size, or set image_size."

@@ -162,7 +162,8 @@ def _stages(steps: NumberedSteps, takes: Form, ignore_index: int, fuse: bool, is
             # The kernel reads bytes only, so it takes over again only if the step leaves bytes.
             retypes = any(op_of(step).retypes for step in leaves(transform))
             output = None if output is None or output.form is Form.FLOATS or retypes else Output(output.form)
-        marked = marked if (marks := op_of(transform).marks) is None else marks
+        if (marks := op_of(transform).marks) is not None:
+            marked = marks
     return [
         replace(stage, is_last_move=not any(later.moves for later in stages[at:]))
         if isinstance(stage, Fused)

@@ -88,8 +88,8 @@ def _agree(processor: Any, steps: list[Any]) -> bool:
     for size in _TRIAL_SIZES:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
         theirs, ours = PixelValues(processor)(image), v2.Compose(steps)(image)
-        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype) or (
-            theirs - ours
-        ).abs().mean() > _TOLERANCE * level:
+        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+            return False
+        if (theirs - ours).abs().mean() > _TOLERANCE * level:
             return False
     return True

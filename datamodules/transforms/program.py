@@ -64,7 +64,8 @@ class Program:
         # the views have the same numbers in each, and so the same draws.
         first = list(enumerate((*flatten(lead), *flatten(shared, unwrap)), start=int(lead is None)))
         mosaic = first[0][1] if first and isinstance(first[0][1], Mosaic) else None
-        first = first[1:] if mosaic and not fuse else first
+        if mosaic and not fuse:
+            first = first[1:]
         if views and Kind.OBJECTS in kinds.values():
             raise OptionError("Views cannot share one set of boxes. Make them in train_sample_transform.")
         if mosaic and set(pixels) - {IMAGE, OBJECTS}:
@@ -72,7 +73,8 @@ class Program:
         pipelines = []
         for view, each in enumerate(own, start=1):
             steps = [*first, *enumerate(flatten(each, unwrap), start=view * _NUMBERS_PER_VIEW)]
-            _check([step for _, step in steps][bool(mosaic and fuse) :], kinds)
+            after_mosaic = steps[1:] if mosaic and fuse else steps
+            _check([step for _, step in after_mosaic], kinds)
             pipelines.append(Pipeline.compile(steps, pixels, takes, ignore_index, fuse, views is not None))
         return cls((*flatten(lead), *flatten(transform)), pixels, tuple(pipelines), views is not None, mosaic)
 
