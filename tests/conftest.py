@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -45,3 +46,9 @@ def _drawn(tmp_path_factory):
 def demo(_drawn, tmp_path):
     """The manual's data, in the working folder."""
     (tmp_path / "demo").symlink_to(_drawn)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forked_workers():
+    """Tests give closures to workers, which Python 3.14's default cannot send. Other methods have their own tests."""
+    multiprocessing.set_start_method("fork", force=True)

@@ -158,7 +158,8 @@ WITH_USER_CODE = [v2.RandomResizedCrop(96), v2.JPEG((30, 90)), *TO_FLOAT]
 def _as_on_macos(root):
     multiprocessing.set_start_method("spawn", force=True)
     shared_memory.has_proc = lambda: False
-    del os.memfd_create, os.sched_getaffinity, shared_memory.MappedFile.path
+    vars(os).pop("memfd_create", None)  # some builds of Python lack it anyway
+    del os.sched_getaffinity, shared_memory.MappedFile.path
     return _both_paths(root)
 
 

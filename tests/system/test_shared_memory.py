@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch.distributed as dist
 
 from datamodules.cache.folder import identity
@@ -25,6 +26,7 @@ def _meet_again_and_again(name):
     return [identity(file) for file in met]
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this build of Python has no memfd")
 def test_processes_that_arrive_together_meet_in_one_file():
     first, *others = succeeded(on_ranks(3, _meet_again_and_again, f"test-{os.getpid()}"))
     assert others == [first, first]
