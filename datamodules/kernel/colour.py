@@ -141,7 +141,7 @@ def autocontrast(image: Bytes, arguments: Arguments) -> None:
             least, most = min(least, plane[at]), max(most, plane[at])
         if 0 < most - least < 255:
             scale = 255 / (most - least)
-            offset = -scale * least
+            offset = 1e-6 - scale * least  # or a whole level could come out just below itself
             for at in range(len(plane)):
                 plane[at] = np.uint8(np.int32(np.int32(plane[at]) * scale + offset))
 

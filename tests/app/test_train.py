@@ -274,7 +274,9 @@ def test_two_torchrun_nodes_with_caches_of_their_own(tmp_path):
         finish(node)
     (run,) = Path("outputs").glob("*/*")
     assert torch.load(run / "checkpoints/last.ckpt")["global_step"] == 3
-    assert all(list(Path(f"node{n}").glob("*.pixels")) and list(Path(f"node{n}").glob("indexes/*-*")) for n in range(2))
+    for home in (Path("node0"), Path("node1")):
+        assert list(home.glob("*.pixels"))
+        assert list(home.glob("indexes/[0-9a-f]*/[0-9a-f]*"))
 
 
 def test_named_sets_are_scored_apart(tmp_path):
