@@ -126,7 +126,7 @@ class Collate:
 
     def _values(self, key: Key, values: Any) -> dict[Key, Any]:
         if isinstance(values, np.ndarray | torch.Tensor) and (self.only_stacks or values.ndim == 1):
-            return {key: torch.as_tensor(values)}
+            return {key: torch.from_numpy(values) if isinstance(values, np.ndarray) else values}
         if isinstance(values, ViewColumn) and self.only_stacks:
             return {key: values.views}
         values = list(values)

@@ -52,7 +52,8 @@ class Store:
     @property
     def floor(self) -> int:
         """Changes when records are released: what was read of them meanwhile may be zeros."""
-        return self._word(_FLOOR)
+        header = self.file.view(0)  # if it is mapped, which spares every batch three system calls
+        return _WORD.unpack_from(header.data, _FLOOR)[0] if len(header) >= _SLOTS else self._word(_FLOOR)
 
     @property
     def used(self) -> int:

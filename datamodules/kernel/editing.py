@@ -15,6 +15,7 @@ from datamodules.kernel.bits import Bytes
 from datamodules.kernel.edits import ARGUMENTS, KERNEL, STEP, Actions, Kernel
 from datamodules.kernel.geometry import Indices, Windows
 from datamodules.kernel.resample import CHANNELS, render
+from datamodules.kernel.simd import finish_streaming
 from datamodules.kernel.store import MIX, Array, Floats, image_shape, mix, store_run
 from datamodules.system.jit import address_of, caller, inline, jit
 
@@ -93,6 +94,7 @@ def render_edited(
             store_run(planes, 0, area, after, flat, shape, interleaved, slots[index], 0)
         else:
             store_run(levels, area if depth == 3 else 0, area, after, flat, shape, interleaved, slots[index], 0)
+    finish_streaming()
 
 
 @jit(nogil=True)

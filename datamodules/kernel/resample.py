@@ -12,14 +12,17 @@ from datamodules.kernel.filters import Weights, taps
 from datamodules.kernel.geometry import FILL, Axis, Indices, Windows, plan
 from datamodules.kernel.picture import Box
 from datamodules.kernel.simd import (
+    CACHE_LINE,
     LANES,
     PIXELS,
     PLACES,
+    copy_run,
+    copy_run_backwards,
+    finish_streaming,
     load,
     load_pixels,
-    load_run,
-    load_run_backwards,
     multiply_add,
+    prefetch,
     repeat,
     store,
     store_planes,
@@ -32,6 +35,7 @@ from datamodules.system.jit import inline, inner, jit
 OFFSET, STORED_HEIGHT, STORED_WIDTH, CHANNELS, HEIGHT, WIDTH, REDUCTION, TOP, LEFT = range(9)
 
 _BAND_PIXELS = 1024
+_AHEAD = 2048  # bytes. A CPU's own prefetching stops at the end of each page, so it misses most of a crop
 
 
 @jit(nogil=True, error_model="numpy")
@@ -50,13 +54,15 @@ def render(
     _, height, width = shape
     stride = -(-width // PIXELS) * PIXELS
     # Rows that are only copied are so quick that storing each by itself would take most of their time.
-    band = max(1, _BAND_PIXELS // stride) if stride == width else 1
+    band = max(1, _BAND_PIXELS // stride)
     planes = np.zeros(3 * band * stride, np.float32)
     padded = np.empty(width, np.int64)  # the columns that are padding
+    singles = np.empty(width, np.int64)  # those that are copied one by one, outside the run
     flat = out.reshape(-1)
     mixed = colours[MIX, 0] != 0
     for index in range(len(layouts)):
         layout = layouts[index]
+        _prefetch(memory, layouts[min(index + 1, len(layouts) - 1), OFFSET], _AHEAD)
         rows, columns, filter = plan(windows[index], layout[HEIGHT], layout[WIDTH])
         radius = filter if blends else 0
         if len(rows.picks) != height or len(columns.picks) != width or not 0 <= slots[index] < len(out):
@@ -77,25 +83,27 @@ def render(
         # One pixel for each needs no blending, and most of a row is usually one run, forwards or backwards.
         copies = row_weights.shape[1] == 1 and column_weights.shape[1] == 1
         line = planes if copies else np.zeros(span + LANES, np.float32)
-        run = _middle_run(lefts) if copies else (0, 0, 1)
+        run = _middle_run(lefts, channels) if copies else (0, 0, 1)
         starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
-        pads = 0
+        pads = strays = 0
         for x in range(width):
-            padded[pads] = x
+            padded[pads] = singles[strays] = x
             pads += columns.picks[x] == FILL
+            strays += columns.picks[x] != FILL and not run[0] <= x < run[1]
         together = band if copies else 1
         size = together * stride  # of a plane
         for first in range(0, height, together):
             count = min(together, height - first)
             for y in range(first, first + count):
-                at = (y - first) * stride
+                at = (y - first) * width
                 if rows.picks[y] == FILL:
                     for x in range(width):
                         _pad(planes, size, at + x, colours)
                     continue
                 start = layout[OFFSET] + tops[y] * pitch
                 if copies:
-                    _copy_row(memory, start, lefts, run, channels, planes, size, at)
+                    _copy_row(memory, start, lefts, run, singles[:strays], channels, planes, size, at)
+                    _prefetch(memory, start + left * channels + _AHEAD, span)
                 else:
                     _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
                     _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
@@ -105,6 +113,7 @@ def render(
                 mix(planes, size, colours)
             apart = size if channels == 3 and not mixed else 0
             store_run(planes, apart, count * width, colours, flat, shape, interleaved, slots[index], first * width)
+    finish_streaming()
 
 
 @jit()  # too brief to be worth passing the GIL around
@@ -178,6 +187,7 @@ def _blend_vectors(
         total = repeat(np.float32(0))
         for tap in range(count):
             total = multiply_add(load(memory, start + tap * pitch + x), repeat(weights[y, tap]), total)
+            prefetch(memory, start + (count + tap) * pitch + x)
         store(line, x, total)
 
 
@@ -222,6 +232,12 @@ def _blend_pixels(
 
 
 @inline()
+def _prefetch(memory: Bytes, start: int, length: int) -> None:
+    for at in range(start, start + length, CACHE_LINE):
+        prefetch(memory, at)
+
+
+@inline()
 def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
     for channel in range(3):
         planes[np.uint64(channel * stride + x)] = colours[PAD_WITH, channel]
@@ -231,14 +247,16 @@ def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
 
 
 @inline()
-def _middle_run(lefts: Indices) -> tuple[int, int, int]:
-    """The start, end and direction of the run of neighbouring pixels that passes through the middle."""
+def _middle_run(lefts: Indices, channels: int) -> tuple[int, int, int]:
+    """The start, end and direction of the run of neighbouring pixels that passes through the middle, if any."""
     start = end = len(lefts) // 2
     direction = -1 if start and lefts[start] < lefts[start - 1] else 1
     while start and lefts[start - 1] == lefts[start] - direction:
         start -= 1
     while end + 1 < len(lefts) and lefts[end + 1] == lefts[end] + direction:
         end += 1
+    if end + 1 - start < PIXELS or (channels == 1 and direction < 0):
+        return 0, 0, 1
     return start, end + 1, direction
 
 
@@ -248,6 +266,7 @@ def _copy_row(
     start: int,
     lefts: Indices,
     run: tuple[int, int, int],
+    singles: Indices,
     channels: int,
     planes: Floats,
     size: int,
@@ -255,20 +274,20 @@ def _copy_row(
 ) -> None:
     """To `at` in each of the planes, which have this `size`."""
     first, end, direction = run
-    if end - first < PIXELS or (channels == 1 and direction < 0):
-        first = end = 0
     if channels == 1:
         source = start + lefts[first] - first
         for x in range(first, end):
             planes[np.uint64(at + x)] = memory[np.uint64(source + x)]
-    else:
+    elif direction > 0:
+        source = start + 3 * (lefts[first] - first)
         for block in range(first, end, PIXELS):
             x = min(block, end - PIXELS)
-            if direction > 0:
-                store_planes(planes, at + x, size, load_run(memory, start + 3 * lefts[x]))
-            else:
-                store_planes(planes, at + x, size, load_run_backwards(memory, start + 3 * lefts[x + PIXELS - 1]))
-    for outside in range(len(lefts) - (end - first)):
-        x = outside if outside < first else outside + end - first
+            copy_run(planes, at + x, size, memory, source + 3 * x)
+    else:
+        source = start + 3 * (lefts[first] + first - PIXELS + 1)
+        for block in range(first, end, PIXELS):
+            x = min(block, end - PIXELS)
+            copy_run_backwards(planes, at + x, size, memory, source - 3 * x)
+    for x in singles:
         for channel in range(channels):
             planes[np.uint64(channel * size + at + x)] = memory[np.uint64(start + lefts[x] * channels + channel)]

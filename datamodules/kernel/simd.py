@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 LANES = 32
+CACHE_LINE = 64  # bytes
+FLOATS_IN_A_LINE = CACHE_LINE // 4
 WEIGHT_BITS = 24  # as in Pillow's blur
 PIXELS = 8  # to a vector, each as three channels and a spare lane
 # Where each pixel stands in a vector. In this order, parting them into planes keeps each in its half of a register.
@@ -162,21 +164,24 @@ def load_pixels(_: Any, line: Any, starts: Any, index: Any, shift: Any) -> Any:
     return _lanes(line, starts, types.intp, types.intp), emit
 
 
-def _run_loader(order: range) -> Any:
-    """An intrinsic that loads eight neighbouring RGB pixels of bytes, in this order."""
+def _run_copier(order: range) -> Any:
+    """An intrinsic that parts eight neighbouring RGB pixels, in this order, into planes that lie `stride` apart."""
 
-    def load_run(_: Any, array: Any, index: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            run = load_vector(context, builder, array, args[0], args[1], 3 * PIXELS)
-            picks = [3 * order[pixel] + lane % 3 for pixel in _IN_PLACE for lane in range(4)]
-            return builder.uitofp(shuffle(builder, run, run, picks), _VECTOR)
+    def copy_run(_: Any, planes: Any, index: Any, stride: Any, memory: Any, start: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            run = load_vector(context, builder, memory, args[3], args[4], 3 * PIXELS)
+            for channel in range(3):
+                at = builder.add(args[1], builder.mul(args[2], args[2].type(channel)))
+                pointer, floats = address(context, builder, planes, args[0], at, PIXELS)
+                levels = shuffle(builder, run, run, [3 * pixel + channel for pixel in order])
+                builder.store(builder.uitofp(levels, floats), pointer, align=1)
 
-        return _lanes(array, types.intp), emit
+        return types.void(planes, types.intp, types.intp, memory, types.intp), emit
 
-    return intrinsic(load_run)
+    return intrinsic(copy_run)
 
 
-load_run, load_run_backwards = _run_loader(range(PIXELS)), _run_loader(range(PIXELS)[::-1])
+copy_run, copy_run_backwards = _run_copier(range(PIXELS)), _run_copier(range(PIXELS)[::-1])
 
 
 @intrinsic
@@ -223,6 +228,49 @@ def store_planes(_: Any, planes: Any, index: Any, stride: Any, vector: Any) -> A
             builder.store(plane, address(context, builder, planes, args[0], at, PIXELS)[0], align=1)
 
     return types.void(planes, types.intp, types.intp, _lanes), emit
+
+
+@intrinsic
+def stream_line(_: Any, target: Any, at: Any, source: Any, start: Any, scale: Any, shift: Any) -> Any:
+    """Write `source * scale + shift` to one whole cache line of floats, without first reading that from memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if target.dtype != types.float32:  # Numba compiles the call for other batches too, which never reach it
+            return
+        count = FLOATS_IN_A_LINE
+        levels = load_vector(context, builder, source, args[2], args[3], count)
+        if source.dtype != types.float32:
+            levels = builder.uitofp(levels, ir.VectorType(ir.FloatType(), count))
+        scales, shifts = (_repeated(builder, each, count) for each in args[4:])
+        pointer, _ = address(context, builder, target, args[0], args[1], count)
+        written = builder.store(builder.fadd(builder.fmul(levels, scales), shifts), pointer, align=CACHE_LINE)
+        written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(target, types.intp, source, types.intp, types.float32, types.float32), emit
+
+
+@intrinsic
+def finish_streaming(_: Any) -> Any:
+    """Make what was streamed visible to other cores."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring an element's cache line from memory. An index that is out of bounds does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, word(0), word(2), word(1)])  # to read, into the second level, as data
+
+    return types.void(array, types.intp), emit
 
 
 @intrinsic

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from datamodules.kernel.simd import CACHE_LINE, FLOATS_IN_A_LINE, stream_line
 from datamodules.system.jit import inline
 
 Floats = npt.NDArray[np.float32]
@@ -15,6 +16,8 @@ Array = npt.NDArray[Any]
 
 # The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
 PAD_WITH, MIX, SCALE, SHIFT = range(4)
+
+_WORTH_STREAMING = 2 << 20  # floats; a smaller batch may stay in the CPU's cache until its memory is used again
 
 
 @inline()
@@ -45,7 +48,10 @@ def store_run(
     slot: int,
     first: int,
 ) -> None:
-    """Store `count` pixels, from planes that lie `apart`, in one image of the flat batch from its pixel `first` on."""
+    """Store `count` pixels, from planes that lie `apart`, in one image of the flat batch from its pixel `first` on.
+
+    The caller ends with `finish_streaming`.
+    """
     depth, area = shape[0], shape[1] * shape[2]
     if interleaved and depth == 3:
         at = (slot * area + first) * 3
@@ -56,8 +62,13 @@ def store_run(
             out[np.uint64(at + 3 * x + 1)] = planes[np.uint64(apart + x)] * scales[1] + shifts[1]
             out[np.uint64(at + 3 * x + 2)] = planes[np.uint64(2 * apart + x)] * scales[2] + shifts[2]
         return
+    streams = out.itemsize == 4 and out.size >= _WORTH_STREAMING
     for channel in range(depth):
         at, start = (slot * depth + channel) * area + first, channel * apart
         scale, shift = colours[SCALE, channel], colours[SHIFT, channel]
-        for x in range(count):
+        is_aligned = (out.ctypes.data + 4 * at) % CACHE_LINE == 0
+        streamed = count - count % FLOATS_IN_A_LINE if streams and is_aligned else 0
+        for x in range(0, streamed, FLOATS_IN_A_LINE):
+            stream_line(out, at + x, planes, start + x, scale, shift)
+        for x in range(streamed, count):
             out[np.uint64(at + x)] = planes[np.uint64(start + x)] * scale + shift

@@ -14,7 +14,7 @@ from datamodules.loading.kept import Located, Progress
 from datamodules.loading.reader import Format, Frame, ImageReader, Opened, OtherSizeError
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import reseed
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, first_rows
 from datamodules.table.fields import IMAGE
 from datamodules.table.samples import ViewColumn
 from datamodules.transforms.program import Program
@@ -24,7 +24,7 @@ Fetched = Mapping[tuple[str, int], bytes]  # encoded images that were read ahead
 
 Problems = dict[int, tuple[str, Exception]]  # by slot: where the bad file is, and what went wrong
 
-_BYTES_PER_JOB = 4 << 20  # of output: enough to dwarf the cost of handing a job to a thread
+BYTES_PER_JOB = 4 << 20  # of output: enough to dwarf the cost of handing a job to a thread
 _ORIGINAL = slice(-2, None)
 
 
@@ -49,7 +49,7 @@ class Canvas(NamedTuple):
     @classmethod
     def blank(cls, formats: Formats, count: int, workspace: Workspace) -> "Canvas":
         tensors = {field: [workspace.images(count, *each) for each in views] for field, views in formats.fields.items()}
-        return cls(tensors, formats.has_views, np.arange(count))
+        return cls(tensors, formats.has_views, first_rows(count))
 
     @property
     def values(self) -> dict[str, torch.Tensor | ViewColumn]:
@@ -74,7 +74,7 @@ class ImageBatch:
     ) -> None:
         self._readers, self._program, self._rows, self._seeds, self.fetched = readers, program, rows, seeds, fetched
         self._arrays: dict[str, list[npt.NDArray[Any]]] = {}
-        self._places, self._progress = np.arange(0), progress
+        self._places, self._progress = first_rows(0), progress
         self._followers = [name for name, kind in program.kinds.items() if kind.follows]
         self.values: dict[str, Any] = {}
         self.problems: Problems = {}
@@ -96,7 +96,7 @@ class ImageBatch:
         self._places = canvas.places
         jobs: list[Work] = [partial(self._load_one, slot) for slot in np.flatnonzero(~ready).tolist()]
         slots = np.flatnonzero(ready)
-        per_job = max(1, _BYTES_PER_JOB // sum(each[0].nbytes for views in self._arrays.values() for each in views))
+        per_job = max(1, BYTES_PER_JOB // sum(each[0].nbytes for views in self._arrays.values() for each in views))
         jobs += [partial(self._render_many, located, slots[at : at + per_job]) for at in range(0, len(slots), per_job)]
         return jobs
 

@@ -61,6 +61,10 @@ class KeptPictures:
             return Located(*self.cache.store.locate(offsets))
         return None
 
+    def has_all(self, rows: Indices) -> bool:
+        """As far as this run has seen."""
+        return bool(self._memo and not self.cache.store.floor and (offsets_in(self._memo) > 0)[rows].all())
+
     def may_pay(self, progress: Progress) -> bool:
         """For some pictures. A `cache_dir` is for later runs too."""
         least = _TO_REPAY_REMOTE if self._is_remote else _TO_REPAY

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.collate import BytesList
+from datamodules.collate import BytesList, Collate
 from datamodules.errors import DataError, OptionError, summarize
 from datamodules.loading.batches import BatchMaker, Result
 from datamodules.loading.context import Ranks, RunContext
@@ -37,7 +37,8 @@ class _Started(NamedTuple):
     ranks: Ranks
     samples: Samples  # with the cache
     runner: Runner
-    pilot: Runner | None  # makes the first batch here, so that processes are forked with their kernels compiled
+    on_threads: Runner | None  # if the runner has processes, and no user's code needs them
+    has_loaded: bool = False
 
 
 class Loader:
@@ -107,8 +108,8 @@ class Loader:
             maker, workers = replace(self._maker, samples=samples), self._worker_config()
             runner = Runner(maker, workers, context.shared_workers(workers.start_method))
             is_forked = workers.start_method and workers.workers and not maker.user_code
-            pilot = Runner(maker, replace(workers, start_method=None)) if is_forked else None
-            running = self._running = _Started(context.ranks(config), samples, runner, pilot)
+            on_threads = Runner(maker, replace(workers, start_method=None)) if is_forked else None
+            running = self._running = _Started(context.ranks(config), samples, runner, on_threads)
             log.log(logging.INFO if self.announces else logging.DEBUG, "Loading %s: %s.", self.name, self.path)
         return running
 
@@ -117,6 +118,8 @@ class Loader:
         running, self._running = self._running, None
         if running:
             running.runner.close()
+        if running and running.on_threads:
+            running.on_threads.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
@@ -166,7 +169,7 @@ class Loader:
         task_of = partial(
             _finished_task, is_first_pass=not self._context.passes[self._purpose], left=self._passes_left()
         )
-        _, samples, runner, _ = self.start()
+        samples, runner = self.start().samples, self._runner()
         for planned, result in chain(self._piloted(tasks, task_of), runner.map(tasks, task_of, self._describe)):
             for failure in result.failures:
                 self._context.skipped.add(failure)
@@ -176,13 +179,21 @@ class Loader:
                     samples.cache.note_a_pass(len(self.dataset))
             yield planned, result
 
+    def _runner(self) -> Runner:
+        """To send a batch to a process takes as long as to make one that needs a single call of the kernel."""
+        _, samples, runner, on_threads, _ = self.start()
+        if on_threads and type(self._maker.collate) is Collate and samples.takes_one_call(self.batch_size):
+            return on_threads
+        return runner
+
     def _piloted(self, tasks: Iterator[Planned], task_of: Callable[[Planned], Task]) -> list[tuple[Planned, Result]]:
+        """The very first batch is made on threads, so that processes are forked with their kernels compiled."""
         running = self.start()
-        if running.pilot is None:
+        if running.on_threads is None or running.has_loaded:
             return []
-        self._running = running._replace(pilot=None)
-        with closing(running.pilot):
-            return list(running.pilot.map(islice(tasks, 1), task_of, self._describe))
+        self._running = running._replace(has_loaded=True)
+        with closing(running.on_threads):
+            return list(running.on_threads.map(islice(tasks, 1), task_of, self._describe))
 
     @property
     def _purpose(self) -> tuple[str, bool]:

@@ -160,6 +160,14 @@ class Part:
         readers = self.readers[bucket]
         return None if readers[IMAGE].needs_each_sample else Formats.of(program.fixed_sizes, readers, program)
 
+    @property
+    def is_all_cached(self) -> bool:
+        """And ready for the kernel, with nothing else to read."""
+        if self.table.arrays or self.captions or len(self.programs) > 1 or self.formats(0) is None:
+            return False
+        rows = self.table.rows_at(np.arange(len(self.table)))
+        return all(reader.are_all_cached(rows) for reader in self.readers[0].values())
+
     def with_table(self, table: Table) -> Self:
         """The same treatment for a table that lives for one batch."""
         table = replace(table, kinds=self.table.kinds)

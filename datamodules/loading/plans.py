@@ -19,7 +19,7 @@ from datamodules.sampling.grouping import Packs
 from datamodules.sampling.order import Epoch, Order, Stint
 from datamodules.sampling.steps import Batching
 from datamodules.system.hashing import Hashes, digest, keyed
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, first_rows
 from datamodules.table.skipped import MOST_IN_A_ROW
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class EpochKey(NamedTuple):
 
     def seeds(self, start: int, stop: int) -> Hashes:
         """The seeds of the samples at these positions."""
-        return keyed(np.arange(start, stop), digest("samples", self.seed, self.epoch))
+        return keyed(start + first_rows(stop - start), digest("samples", self.seed, self.epoch))
 
 
 class Planned(NamedTuple):

@@ -188,6 +188,9 @@ class ImageReader:
         offset = self._kept and self._kept.may_have(row) and self._kept.find(row)[0]
         return bool(offset and self._kept and self._kept.cache.store.picture(offset))
 
+    def are_all_cached(self, rows: Indices) -> bool:
+        return bool(self._kept and self._kept.has_all(rows))
+
     def _pixels_or_marks(self, row: int, data: bytes, keeps: bool, progress: Progress) -> tuple[bool, Marks]:
         """Whether to keep this file's pixels after all, and if not, its seek index."""
         is_only_pass = progress.is_first_pass and progress.passes_left < 1

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from datamodules.cache.pixels import PixelCache
 from datamodules.errors import DataError
 from datamodules.loading.extra_fields import INDEX
-from datamodules.loading.images import Canvas, Fetched, Formats, ImageBatch, Problems
+from datamodules.loading.images import BYTES_PER_JOB, Canvas, Fetched, Formats, ImageBatch, Problems
 from datamodules.loading.kept import Progress
 from datamodules.loading.output import OutputFormat
 from datamodules.loading.parts import MIXTURES_STEPS, OWN_STEPS, Part, UserSteps
@@ -22,7 +22,7 @@ from datamodules.loading.tokens import Tokenizers
 from datamodules.system.hashing import Hashes
 from datamodules.system.seeding import random_states_kept
 from datamodules.table import Arrays, ImageColumn, Table
-from datamodules.table.columns import Rows
+from datamodules.table.columns import Rows, first_rows
 from datamodules.table.fields import ID, PART, TEXT
 from datamodules.table.images import Gathered
 from datamodules.table.samples import Columns, as_fields
@@ -118,6 +118,12 @@ class Samples(Dataset[Any]):
         are_ours = all(type(each).__module__.startswith("datamodules.") for each in columns)
         return are_ours and (is_decoded or any(part.table.image_lists for part in self.parts.values()))
 
+    def takes_one_call(self, batch_size: int) -> bool:
+        """Whether the images of any batch are small and in the cache, so that the kernel makes them all at once."""
+        if self.tokenizer or batch_size * self.sample_bytes > BYTES_PER_JOB:
+            return False
+        return all(part.is_all_cached for part in self.parts.values())
+
     @property
     def sample_bytes(self) -> int:
         """About how large the images of a sample come out, as floats."""
@@ -174,7 +180,9 @@ class Samples(Dataset[Any]):
         columns = Columns.joined(shares, [piece.slots for piece in pieces])
         columns = Columns.of_fields(canvas.values | columns.fields, len(columns)) if canvas else columns
         failures = {slot: Failure.of(self.table.id(task.indices[slot]), *problems[slot]) for slot in sorted(problems)}
-        good = np.delete(np.arange(len(columns)), list(failures)) if failures else np.arange(len(columns))
+        good = first_rows(len(columns))
+        if failures:
+            good = np.delete(good, list(failures))
         return Loaded(columns.take(good), good, failures)
 
     def with_tokens(self, columns: Columns) -> Columns:

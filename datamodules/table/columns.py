@@ -18,11 +18,17 @@ Rows = npt.NDArray[np.int64]
 Arrow: TypeAlias = pa.Array | pa.ChunkedArray
 
 _PART = 1 << 18
+_COUNTING = np.arange(500)  # NumPy copies so many without letting go
 
 
 def in_parts(count: int) -> Iterator[slice]:
     """Working in parts spares large tables their temporary arrays."""
     return (slice(start, min(start + _PART, count)) for start in range(0, count, _PART))
+
+
+def first_rows(count: int) -> Rows:
+    """As `np.arange`, which lets go of the GIL however few it makes. A batch would then wait to get that back."""
+    return _COUNTING[:count].copy() if count <= len(_COUNTING) else np.arange(count)
 
 
 def compact(rows: Rows) -> Rows:

@@ -22,6 +22,7 @@ from datamodules.table.columns import (
     Values,
     as_text,
     compact,
+    first_rows,
 )
 from datamodules.table.fields import ID, IMAGE, IMAGES, ITEM, KIND_BY_NAME, LABEL, OBJECTS, PART, Field, Kind
 from datamodules.table.image_lists import ImageLists
@@ -162,7 +163,7 @@ class Table:
     def pieces(self, indices: Rows) -> list[Piece]:
         """Where the samples lie."""
         if not self.parts:
-            return [Piece("", self, np.arange(len(indices)), indices)]
+            return [Piece("", self, first_rows(len(indices)), indices)]
         rows, pieces, start = self.rows_at(indices), [], 0
         for prefix, part in self.parts.items():
             if len(slots := np.flatnonzero((start <= rows) & (rows < start + len(part)))):

@@ -19,12 +19,20 @@ import torch
 from torchvision.tv_tensors import TVTensor
 
 from datamodules.system.shared_memory import MappedFile, mapped
-from datamodules.workers.workspace import ALIGNMENT, Allocate, Gone, append_when_gone, fresh, size_of
+from datamodules.workers.workspace import (
+    ALIGNMENT,
+    NUMPY_TYPES,
+    Allocate,
+    Gone,
+    append_when_gone,
+    fresh,
+    size_of,
+    tensor_in,
+)
 
 Block = npt.NDArray[np.uint8]
 
 _WORTH_SHARING = 16 << 10
-_PLAIN_TYPES = (torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64, torch.bool)
 
 
 class Parcel(NamedTuple):
@@ -89,7 +97,7 @@ class Lender:
         """The tensor must be gone, or in the parcel, once the next is made."""
         if (size := size_of(shape, dtype)) < _WORTH_SHARING:
             return fresh(shape, dtype)
-        return torch.from_numpy(self._blocks[self._take(size)][:size]).view(dtype).view(tuple(shape))
+        return tensor_in(self._blocks[self._take(size)][:size], shape, dtype)
 
     def pack(self, value: Any) -> tuple[Parcel, list[MappedFile]]:
         """The parcel, and the files to send after it."""
@@ -234,7 +242,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if not value.numel():
             return fresh, (tuple(value.shape), value.dtype)
-        if value.dtype in _PLAIN_TYPES and value.is_contiguous():
+        if value.dtype in NUMPY_TYPES and value.is_contiguous():
             return _from_numpy, (value.numpy(),)
         axes = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)  # keeps channels last as it is
         dense = value.permute(axes).contiguous().resolve_conj()

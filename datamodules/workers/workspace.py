@@ -20,6 +20,10 @@ Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 _WORTH_RECYCLING = 128 << 10  # below this, malloc reuses memory by itself
 ALIGNMENT = 64
+NUMPY_TYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("uint8", "int32", "int64", "float16", "float32", "float64", "bool")
+}
 
 
 def size_of(shape: Sequence[int], dtype: torch.dtype) -> int:
@@ -28,6 +32,13 @@ def size_of(shape: Sequence[int], dtype: torch.dtype) -> int:
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tuple(shape), dtype=dtype)
+
+
+def tensor_in(block: npt.NDArray[np.uint8], shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """It keeps this very `block` alive. NumPy shapes it if it can, since each of torch's views lets go of the GIL."""
+    if dtype in NUMPY_TYPES:
+        return torch.from_numpy(np.frombuffer(block.data, NUMPY_TYPES[dtype]).reshape(shape))
+    return torch.from_numpy(block).view(dtype).view(tuple(shape))
 
 
 def one_by_one(jobs: Sequence[Work]) -> None:
@@ -81,7 +92,7 @@ class Recycler:
         block = self._take(size)
         lease = block[:size]  # the tensor's storage is the only owner of this view
         append_when_gone(lease, self._free, block)
-        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+        return tensor_in(lease, shape, dtype)
 
     def _take(self, size: int) -> npt.NDArray[np.uint8]:
         for _ in range(len(self._free)):
