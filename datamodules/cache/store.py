@@ -17,10 +17,11 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from datamodules.kernel import resample
 from datamodules.kernel.bits import Bytes
 from datamodules.kernel.geometry import Indices
 from datamodules.kernel.picture import LAYOUT_WIDTH, Picture
+from datamodules.kernel.resample import CHANNELS, OFFSET, STORED_HEIGHT, STORED_WIDTH
+from datamodules.system.jit import jit
 from datamodules.system.progress import track
 from datamodules.system.shared_memory import MappedFile
 
@@ -32,7 +33,7 @@ _SLOTS = 4096
 _WORD = struct.Struct("q")
 _HEAD = struct.Struct(f"16sQq{LAYOUT_WIDTH}q")  # key, checksum, time of last use, layout
 _LAST_USE = 24
-_LAYOUT_WORDS = 4 + np.arange(LAYOUT_WIDTH)
+_WORDS_BEFORE_LAYOUT = 4
 _PROBES = 32
 _WORTH_COMPACTING = 0.05  # of the records, dead
 _ALIGNMENT = 32
@@ -77,7 +78,7 @@ class Store:
             head = os.pread(self.file.descriptor, _HEAD.size, offset)
             if len(head) == _HEAD.size and head.startswith(key):
                 _, checksum, _, *layout = _HEAD.unpack(head)
-                length = layout[resample.STORED_HEIGHT] * layout[resample.STORED_WIDTH] * layout[resample.CHANNELS]
+                length = layout[STORED_HEIGHT] * layout[STORED_WIDTH] * layout[CHANNELS]
                 if not on_disk:
                     return offset
                 if checksum == _checksum(key, layout, self._pixels(offset + _HEAD.size, length)):
@@ -133,12 +134,8 @@ class Store:
     def locate(self, offsets: Indices) -> tuple[Bytes, Indices, npt.NDArray[np.bool_]]:
         """The memory, the records' layouts, and which offsets do hold a record."""
         memory = self.file.view(int(offsets.max()) + _HEAD.size)
-        layouts = memory.view(np.int64)[offsets[:, None] // _WORD.size + _LAYOUT_WORDS]
-        ends = layouts[:, resample.OFFSET] + layouts[:, resample.STORED_HEIGHT : resample.CHANNELS + 1].prod(axis=1)
-        found = (offsets > 0) & (ends > offsets)
-        if floor := self.floor:
-            found &= ends <= floor
-        return self.file.view(int(ends.max(initial=0, where=found))), layouts, found
+        layouts, found, end = _layouts_at(memory.view(np.int64), offsets, self.floor)
+        return self.file.view(end), layouts, found
 
     def picture(self, offset: int) -> Picture | None:
         head = _HEAD.unpack_from(self.file.view(offset + _HEAD.size).data, offset)
@@ -184,6 +181,21 @@ class Store:
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may have copied the descriptor meanwhile
             os.close(descriptor)
+
+
+@jit()  # NumPy would let go of the GIL several times
+def _layouts_at(words: Indices, offsets: Indices, floor: int) -> tuple[Indices, npt.NDArray[np.bool_], int]:
+    """Each record's layout, whether it is whole and below the floor, and where the last of those ends."""
+    layouts, found, last = np.empty((len(offsets), LAYOUT_WIDTH), np.int64), np.empty(len(offsets), np.bool_), 0
+    for index in range(len(offsets)):
+        for column in range(LAYOUT_WIDTH):
+            layouts[index, column] = words[offsets[index] // 8 + _WORDS_BEFORE_LAYOUT + column]
+        size = layouts[index, STORED_HEIGHT] * layouts[index, STORED_WIDTH] * layouts[index, CHANNELS]
+        end = layouts[index, OFFSET] + size
+        found[index] = 0 < offsets[index] < end and not 0 < floor < end
+        if found[index]:
+            last = max(last, end)
+    return layouts, found, last
 
 
 def _aligned(size: int, to: int = _ALIGNMENT) -> int:

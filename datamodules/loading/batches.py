@@ -47,6 +47,11 @@ class BatchMaker:
     def user_code(self) -> list[str]:
         return [*self.samples.user_code, "collate_fn"] if self._runs_users_collate else self.samples.user_code
 
+    @property
+    def keeps_nothing(self) -> bool:
+        """Whether the batch's tensors are hidden from the user's code, which might hold on to them."""
+        return not (self._runs_users_collate or self.samples.has_sample_transform)
+
     def __call__(self, task: Task, workspace: Workspace) -> Result:
         samples = self.samples if task.table is None else self.samples.with_table(task.table)
         failures: list[Failure] = []

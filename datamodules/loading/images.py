@@ -1,5 +1,6 @@
 """Loads the images of a batch: straight into its tensors where the program allows, else sample by sample."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -96,9 +97,9 @@ class ImageBatch:
         self._places = canvas.places
         jobs: list[Work] = [partial(self._load_one, slot) for slot in np.flatnonzero(~ready).tolist()]
         slots = np.flatnonzero(ready)
-        per_job = max(1, BYTES_PER_JOB // sum(each[0].nbytes for views in self._arrays.values() for each in views))
-        jobs += [partial(self._render_many, located, slots[at : at + per_job]) for at in range(0, len(slots), per_job)]
-        return jobs
+        size = len(slots) * sum(each[0].nbytes for views in self._arrays.values() for each in views)
+        shares = min(len(slots), math.ceil(size / BYTES_PER_JOB))
+        return jobs + [partial(self._render_many, located, slots[first::shares]) for first in range(shares)]
 
     def _locate(self) -> tuple[dict[str, Located], npt.NDArray[np.bool_]]:
         """What is in memory already, and the slots whose images all are, at one size."""

@@ -57,7 +57,7 @@ class KeptPictures:
         self._seen = self._seen_bytes = 0
 
     def locate(self, rows: Indices) -> Located | None:
-        if self._memo and (offsets := offsets_in(self._memo)[rows].clip(min=0)).any():
+        if self._memo and (offsets := np.maximum(offsets_in(self._memo)[rows], 0)).any():
             return Located(*self.cache.store.locate(offsets))
         return None
 

@@ -143,7 +143,7 @@ class Loader:
             config.timeout,
             config.channels_last,
             self._context.pinned(config),
-            bool(self._maker.user_code),
+            self._maker.keeps_nothing,
         )
 
     def _iterate(self) -> Iterator[tuple[Any, bool]]:

@@ -189,7 +189,7 @@ class Samples(Dataset[Any]):
         """For a whole batch at once, so that all are padded alike. A `sample_transform` has had them already."""
         if self.tokenizer is None or TEXT not in columns.fields:
             return columns
-        if self._has_sample_transform:
+        if self.has_sample_transform:
             padded = self.tokenizer.padded_alike(columns.fields)
             return columns.with_fields(padded) if padded else columns
         return columns.with_fields(self.tokenizer(columns.fields[TEXT]))
@@ -207,11 +207,11 @@ class Samples(Dataset[Any]):
         own = {name: self.table.take(name, task.indices[piece.slots]) for name in (ID, PART) if self.table.parts}
         if INDEX in part.extra_fields:
             columns = columns.with_fields({INDEX: task.indices[piece.slots].astype(np.int64)})
-        if not (part.steps.names or self.steps.names or self._has_sample_transform):
+        if not (part.steps.names or self.steps.names or self.has_sample_transform):
             return columns.with_fields(own) if own else columns, problems
 
         texts = None
-        if self.tokenizer is not None and self._has_sample_transform and TEXT in columns.fields:
+        if self.tokenizer is not None and self.has_sample_transform and TEXT in columns.fields:
             texts = [text or "" for text in columns.fields[TEXT]]
             tokens = self.tokenizer(texts)
             columns = columns.with_fields({name: each.copy() for name, each in tokens.items()})
@@ -231,12 +231,12 @@ class Samples(Dataset[Any]):
         return Columns.of_samples(samples), problems
 
     @cached_property
-    def _has_sample_transform(self) -> bool:
+    def has_sample_transform(self) -> bool:
         return any(each.sample_transforms for each in (self.steps, *(part.steps for part in self.parts.values())))
 
     @cached_property
     def _needed(self) -> dict[str, Collection[str]]:
-        select = self.output.shown if self._has_sample_transform else self.output.needed
+        select = self.output.shown if self.has_sample_transform else self.output.needed
         return {prefix: select(part.table.columns) for prefix, part in self.parts.items()}
 
     @cached_property

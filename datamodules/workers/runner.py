@@ -38,7 +38,7 @@ class WorkerConfig:
     timeout: float = 0
     channels_last: bool = False
     pinned: Pinned | None = None
-    runs_user_code: bool = True
+    keeps_nothing: bool = False
     depth: int = 2
 
     @property
@@ -53,7 +53,7 @@ class Runner:
     """Workers start with the first task, and stay until `close`, an error, or the runner's end."""
 
     def __init__(self, work: Handler, config: WorkerConfig, shared: "SharedWorkers | None" = None) -> None:
-        self.service, self.config = Service(work, config.channels_last, not config.runs_user_code), config
+        self.service, self.config = Service(work, config.channels_last, config.keeps_nothing), config
         # Torch guards a pinned block against reuse only through a tensor of its own, which one from a worker is not.
         direct = None if config.start_method else config.pinned
         self._allocate: Allocate = direct or Recycler(keep=_FIELDS * (config.ahead + 2))
