@@ -28,6 +28,7 @@ from benchmarks.inputs import Inputs
 from benchmarks.measure import batch_size, isolated, memory
 from benchmarks.workloads import TRAIN, WORKLOADS
 from datamodules.app.models import Classifier
+from datamodules.system.shared_memory import memfd_create
 from datamodules.tools import check
 
 STUDIES: dict[str, Callable[[Inputs], None]] = {}
@@ -202,7 +203,7 @@ def filling(inputs: Inputs) -> None:
     def first_epoch(cache: Any) -> float:
         loader = _loader(inputs.imagenet, cache=cache)
         next(iter(_loader(inputs.photo_pngs)))
-        scratch = os.memfd_create("warm")
+        scratch = memfd_create("warm")
         os.posix_fallocate(scratch, 0, 3 << 30)
         for offset in range(0, 3 << 30, 1 << 24):
             os.pwrite(scratch, bytes(1 << 24), offset)

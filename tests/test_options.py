@@ -1,4 +1,5 @@
 import copy
+import shutil
 import sys
 
 import hydra
@@ -9,8 +10,9 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 
-from datamodules import ImageFolderDataModule, OptionError, WebDatasetDataModule
+from datamodules import DataModule, ImageFolderDataModule, OptionError, WebDatasetDataModule
 from datamodules.options import cache_limit
+from datamodules.table import Arrays, Table, Values
 from tests.data import TO_FLOAT, class_folders, folder, ids, pixels
 from tests.modules.cases import module
 from tests.training import Recorder, SaveAfter, fit
@@ -137,6 +139,7 @@ def test_loggers_record_the_plain_options(tmp_path):
     logged = OmegaConf.load(f"{logger.log_dir}/hparams.yaml")
     assert (logged.batch_size, logged["data/batch_size"], logged.split_seed) == (99, 4, 3)
     assert (logged.root, "sample_transform" in logged) == (str(tmp_path / "data"), False)
+    assert None not in logged.values()
 
 
 def test_a_module_is_loaded_from_its_checkpoint(tmp_path):
@@ -152,6 +155,19 @@ def test_a_module_is_loaded_from_its_checkpoint(tmp_path):
         )
         assert pixels(loaded.val_dataloader()) == pixels(data.val_dataloader())
         assert ids(loaded.train_dataloader()) == whole.ids()
+
+
+class Subclass(ImageFolderDataModule):
+    pass
+
+
+def test_another_class_that_loads_a_checkpoint_takes_its_class_map(tmp_path):
+    root = class_folders(tmp_path / "data", 12)
+    data = folder(root)
+    fit(data, max_epochs=1, callbacks=[SaveAfter(1, "one.ckpt")])
+    trained = data.classes
+    shutil.rmtree(root / trained[0])
+    assert Subclass.load_from_checkpoint("one.ckpt").classes == trained
 
 
 def test_hparams_hold_no_credentials():
@@ -196,3 +212,14 @@ def test_lightning_cli_keeps_a_count_in_a_config_file_whole(tmp_path, monkeypatc
     (tmp_path / "run.yaml").write_text(f"data: {{{options}}}\ntrainer: {{logger: false}}")
     data = LightningCLI(Recorder, ImageFolderDataModule, args=["--config=run.yaml"], run=False).datamodule
     assert [len(data.dataset(split)) for split in ("train", "val", "test")] == [count] * 3
+
+
+def test_a_module_of_ones_own_takes_numpy_arrays():
+    class Tiles(DataModule):
+        def read(self):
+            names = np.array(["b", "a"] * 10)
+            images = Arrays(np.zeros((20, 8, 8, 3), np.uint8))
+            return {"train": Table({"id": Values(list(map(str, range(20)))), "image": images, "label": Values(names)})}
+
+    data = Tiles()
+    assert (data.classes, sorted(data.first_batch("val")["label"].tolist())) == (["a", "b"], [0, 1])

@@ -7,6 +7,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from datamodules.errors import DataError
+from datamodules.system.jit import jit
 
 Pixels = npt.NDArray[np.uint8]  # H×W×C, contiguous, with one channel or three
 Size = tuple[int, int]  # height, width
@@ -41,9 +42,16 @@ class Picture(NamedTuple):
 
 def stacked_layouts(pixels: npt.NDArray[np.uint8], rows: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
     """The kernel's `layouts` for some rows of N×H×W×C pixels."""
-    layouts = np.empty((len(rows), LAYOUT_WIDTH), np.int64)
-    layouts[:] = Picture.of(pixels[0]).layout()
-    layouts[:, 0] = rows * pixels[0].size
+    return _at_offsets(Picture.of(pixels[0]).layout(), rows * pixels[0].size)
+
+
+@jit()  # NumPy would let go of the GIL, which costs a batch of small images more than the work does
+def _at_offsets(layout: tuple[int, ...], offsets: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    layouts = np.empty((len(offsets), LAYOUT_WIDTH), np.int64)
+    for index in range(len(offsets)):
+        layouts[index, 0] = offsets[index]
+        for column in range(1, LAYOUT_WIDTH):
+            layouts[index, column] = layout[column]
     return layouts
 
 

@@ -17,7 +17,7 @@ Array = npt.NDArray[Any]
 # The rows of `colours`, which has a column for each channel. A MIX of zeros keeps the channels apart.
 PAD_WITH, MIX, SCALE, SHIFT = range(4)
 
-_WORTH_STREAMING = 2 << 20  # floats; a smaller batch may stay in the CPU's cache until its memory is used again
+WORTH_STREAMING = 2 << 20  # floats; a smaller batch may stay in the CPU's cache until its memory is used again
 
 
 @inline()
@@ -62,7 +62,7 @@ def store_run(
             out[np.uint64(at + 3 * x + 1)] = planes[np.uint64(apart + x)] * scales[1] + shifts[1]
             out[np.uint64(at + 3 * x + 2)] = planes[np.uint64(2 * apart + x)] * scales[2] + shifts[2]
         return
-    streams = out.itemsize == 4 and out.size >= _WORTH_STREAMING
+    streams = out.itemsize == 4 and out.size >= WORTH_STREAMING
     for channel in range(depth):
         at, start = (slot * depth + channel) * area + first, channel * apart
         scale, shift = colours[SCALE, channel], colours[SHIFT, channel]

@@ -132,9 +132,9 @@ class ImageBatch:
         try:
             for view, pipeline in enumerate(self._program.pipelines):
                 parameters = pipeline.head.draw(originals, seeds)
-                for field, (memory, layouts, _) in located.items():
+                for field, each in located.items():
                     passes, out = self._readers[field].after_cache[view], self._arrays[field][view]
-                    render_all(passes, memory, layouts[slots], parameters, places, out)
+                    render_all(passes, each.memory, each.layouts_of(slots), parameters, places, out)
         except ValueError:
             for slot in slots.tolist():  # to find out which
                 self._load_one(slot)

@@ -35,6 +35,10 @@ class Located(NamedTuple):
     layouts: Indices
     found: npt.NDArray[np.bool_]
 
+    def layouts_of(self, slots: Indices) -> Indices:
+        """The slots are in order."""
+        return self.layouts if len(slots) == len(self.layouts) else self.layouts[slots]
+
 
 class KeptPictures:
     """`recipe` is all that decides a picture, and `fixed_steps` the same without what is drawn at random.

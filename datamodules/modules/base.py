@@ -1,6 +1,7 @@
 """The one LightningDataModule. A module for a kind of data says how to read it, and inherits all the rest."""
 
 import copy
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -26,7 +27,7 @@ from datamodules.modules.preview import draw_batch
 from datamodules.modules.reading import Reading
 from datamodules.table.fields import LABEL
 from datamodules.table.split import Role, Split
-from datamodules.training.checkpoint import check_not_trained_on
+from datamodules.training.checkpoint import check_not_trained_on, states_at
 from datamodules.training.context import TrainerContext
 from datamodules.training.cursor import Cursor, is_our_state
 from datamodules.training.loaders import SplitLoader, TrainLoader
@@ -200,6 +201,10 @@ class DataModule(Reading):
             raise OptionError(
                 f"{error}, which the checkpoint does not hold. Give that to load_from_checkpoint."
             ) from None
+        is_path = isinstance(checkpoint_path, str | os.PathLike)
+        if module._loaded_state is None and is_path:  # Lightning hands over only what this very class saved
+            for state in states_at(checkpoint_path)[:1]:
+                module.load_state_dict(state)
         if missing := [name for name in (module._loaded_state or {}).get("unsaved", ()) if name not in options]:
             raise OptionError(
                 f"The checkpoint does not hold {summarize(missing)}, which its module had. Give that again, as in "

@@ -87,7 +87,7 @@ class Configured(Options, LightningDataModule):
 
     def hparams_to_log(self) -> Mapping[str, Any]:
         """Called when training starts. What a subclass has saved itself is Lightning's to log."""
-        return {name: self.hparams[name] for name in self._saved_arguments() if name in self.hparams}
+        return {name: self.hparams[name] for name in self._saved_arguments() if self.hparams.get(name) is not None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._set_by_fabric:

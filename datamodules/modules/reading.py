@@ -58,7 +58,7 @@ class Reading(Configured):
 
     def read(self) -> Mapping[str, Table | Stream]:
         """The data's own splits, as "train", "val", "test" and "predict", or as "val/<name>" and "test/<name>"."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no data. Use a subclass that implements read().")
 
     def default_recipe(self, table: Table) -> DefaultRecipe | None:
         """The transforms to use where the user gives none."""

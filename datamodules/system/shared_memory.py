@@ -19,6 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 _SECONDS_OF_PATIENCE = 30  # past them, a second copy is better than a hang
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class MappedFile:
@@ -36,8 +37,8 @@ class MappedFile:
     @classmethod
     def anonymous(cls, name: str = "datamodules") -> "MappedFile":
         """Memory that does not count against the size of /dev/shm."""
-        if hasattr(os, "memfd_create"):
-            return cls(os.memfd_create(name))
+        if has_memfd():
+            return cls(memfd_create(name))
         with tempfile.TemporaryFile() as file:
             return cls(os.dup(file.fileno()))
 
@@ -101,10 +102,22 @@ def mapped(descriptor: int, size: int) -> npt.NDArray[np.uint8]:
     libc = _libc()
     address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _libc_error()
     memory: Any = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, libc.munmap, address, size).atexit = False
     return np.frombuffer(memory, np.uint8)
+
+
+def memfd_create(name: str) -> int:
+    """Conda's builds of Python lack `os.memfd_create`, even where the system has it."""
+    descriptor: int = _libc().memfd_create(os.fsencode(name), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise _libc_error()
+    return descriptor
+
+
+def _libc_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @cache
@@ -113,6 +126,11 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype, libc.munmap.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     return libc
+
+
+@cache
+def has_memfd() -> bool:
+    return hasattr(_libc(), "memfd_create")
 
 
 @cache

@@ -105,15 +105,17 @@ class Values(Column):
     """Text, numbers or lists. As the label column, they are encoded for you.
 
     Args:
-        array: An Arrow array.
+        array: An Arrow array, or a list or NumPy array to make one of.
 
     Examples:
-        >>> Values(pa.array(["ant", "bee"]))
+        >>> Values(["ant", "bee"])
     """
 
     array: Arrow
 
     def __post_init__(self) -> None:
+        if not isinstance(self.array, Arrow):
+            self.array = pa.array(self.array)
         if isinstance(self.array, pa.ChunkedArray) and self.array.num_chunks == 1:
             self.array = self.array.chunk(0)
 

@@ -211,7 +211,7 @@ class Arrays(ImageColumn):
     """
 
     pixels: npt.NDArray[np.uint8]
-    title: str
+    title: str = "the array"
     as_tensors: bool = False
 
     def __post_init__(self) -> None:

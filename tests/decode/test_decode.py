@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, features
 from torchvision.transforms import v2
 
 from datamodules import DataError
@@ -44,7 +44,6 @@ FILES = {
         encode(PHOTO, "JPEG")[:-2] + bytes(9) + b"\xff\xd9",
         as_pillow_shows(encode(PHOTO, "JPEG")),
     ),
-    "AVIF": (data := encode(PHOTO, "AVIF"), as_pillow_shows(data)),
     "WebP": (encode(HALF_CLEAR, "WEBP", lossless=True), OVER_WHITE),
     "animated GIF": (encode(PALETTE, "GIF", save_all=True, append_images=[noise(1)]), PALETTE.convert("RGB")),
     "BMP": (encode(PHOTO, "BMP"), PHOTO),
@@ -60,6 +59,8 @@ FILES = {
     ),
     "palette PNG": (encode(PALETTE), PALETTE.convert("RGB")),
 }
+if features.check("avif"):  # some builds of Pillow lack it
+    FILES["AVIF"] = (data := encode(PHOTO, "AVIF"), as_pillow_shows(data))
 for kind in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF"):
     FILES[f"turned {kind}"] = (data := encode(PHOTO, kind, exif=turned(6)), as_pillow_shows(data))
 

@@ -10,7 +10,8 @@ import torch
 from torchvision.transforms import v2
 
 import datamodules as dms
-from datamodules.loading import context
+from datamodules.collate import Collate
+from datamodules.loading import context, samples
 from datamodules.loading import loader as loader_file
 from datamodules.system import limits, shared_memory
 from datamodules.table import Files
@@ -24,6 +25,11 @@ IN_PROCESSES = "fused, in 2 worker processes"
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return class_folders(tmp_path_factory.mktemp("data"), 300)
+
+
+@pytest.fixture(autouse=True)
+def as_for_large_images(monkeypatch):
+    monkeypatch.setattr(samples, "BYTES_PER_JOB", 0)
 
 
 def data(root, **options):
@@ -84,6 +90,32 @@ def test_a_batch_that_a_forked_child_still_has_is_not_overwritten(root):
     ours.send("now")
     assert ours.recv()
     child.join()
+
+
+def test_small_images_are_made_on_threads_once_they_are_all_cached(root, monkeypatch):
+    monkeypatch.undo()
+    loader, alone = (data(root, num_workers=workers).train_dataloader() for workers in (2, 0))
+    others = set(multiprocessing.active_children())
+    assert pixels(loader) == pixels(alone)
+    workers = set(multiprocessing.active_children()) - others
+    assert len(workers) == 2
+    for worker in workers:
+        worker.kill()
+    assert pixels(loader) == pixels(alone)
+
+
+@pytest.mark.parametrize("option", ["train_collate_fn", "train_sample_transform"])
+def test_the_users_code_may_keep_an_image_that_it_was_given(root, option):
+    kept = []
+
+    def keep_the_first(given):
+        image = (given[0] if isinstance(given, list) else given)["image"]
+        if not kept:
+            kept.extend([image, image.clone()])
+        assert torch.equal(*kept)
+        return Collate()(given) if isinstance(given, list) else given
+
+    assert len(pixels(data(root, **{option: keep_the_first}).train_dataloader())) == 300
 
 
 class CountsWorkers(Recorder):
@@ -157,8 +189,7 @@ WITH_USER_CODE = [v2.RandomResizedCrop(96), v2.JPEG((30, 90)), *TO_FLOAT]
 
 def _as_on_macos(root):
     multiprocessing.set_start_method("spawn", force=True)
-    shared_memory.has_proc = lambda: False
-    vars(os).pop("memfd_create", None)  # some builds of Python lack it anyway
+    shared_memory.has_proc = shared_memory.has_memfd = lambda: False
     del os.sched_getaffinity, shared_memory.MappedFile.path
     return _both_paths(root)
 

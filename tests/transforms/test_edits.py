@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import PIL
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -72,7 +73,9 @@ def test_colour_steps_give_pillows_pixels_for_the_same_parameters(image, step):
     # A blend rounds down, as on tensors and in older Pillows. Pillow 13.1 rounds to the nearest.
     blends = type(step).__name__ in ("ColorJitter", "RandomAdjustSharpness")
     excess = np.asarray(step(image), int) - np.asarray(fused(step)(image, 0))
-    assert 0 <= excess.min() <= excess.max() <= blends
+    # Older Pillows reckon autocontrast in floats, which may fall just short of a whole level.
+    falls_short = type(step).__name__ == "RandomAutocontrast" and int(PIL.__version__.split(".")[0]) < 13
+    assert -falls_short <= excess.min() <= excess.max() <= blends
 
 
 @given(images(), st.floats(-0.5, 0.5))

@@ -17,7 +17,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as reference
 
-from datamodules.kernel import geometry
+from datamodules.kernel import geometry, store
 from datamodules.table.fields import Kind
 from datamodules.transforms.program import Program
 from tests.data import PLAIN, TO_FLOAT, encode, folder, gap, hwc, noise, photo, rows, write
@@ -163,6 +163,21 @@ def test_batches_match_torchvision_in_type_and_value(tmp_path, ending, channels_
     assert actual.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     level = float(expected.max() - expected.min()) / 200
     torch.testing.assert_close(actual, expected, atol=2 * level, rtol=0)
+
+
+@pytest.mark.parametrize("width", [208, 217, 232])
+@pytest.mark.parametrize("edits", [[], [v2.RandomInvert(1)]])
+def test_recipes_give_the_same_pixels_in_a_batch_that_is_streamed_to_memory(tmp_path, width, edits):
+    write(tmp_path, {f"a/{number}.png": encode(noise(number, (40, 30))) for number in range(16)})
+    transform = [v2.Resize((224, width)), *edits, *TO_FLOAT, v2.Normalize(MEAN, STD)]
+    large, small = (
+        torch.cat(
+            [each["image"] for each in folder(tmp_path, train_transform=transform, batch_size=size).train_dataloader()]
+        )
+        for size in (16, 2)
+    )
+    assert large.numel() >= store.WORTH_STREAMING
+    assert torch.equal(large, small)
 
 
 class Shifted(v2.CenterCrop):
