@@ -13,7 +13,7 @@ from torchvision.transforms import InterpolationMode, v2
 from datamodules import Letterbox, Mosaic, OptionError, Views
 from datamodules.collate import CenterCrop
 from datamodules.kernel.boxes import crop_by_boxes
-from tests.data import class_folders, folder, write
+from tests.data import class_folders, encode, folder, photo, pixels, write
 from tests.objects.scenes import COUNT, coco, module, samples
 from tests.training import SaveAfter, fit
 
@@ -203,6 +203,18 @@ def test_mosaic_joins_training_samples_until_its_epoch(scenes):
     ]
     alone = module(scenes, train_transform=[Mosaic(64), v2.ToImage()], subset=[3])  # an empty scene, and no other
     assert len(samples(alone, augment=True)[0]["boxes"]) == 0
+
+
+@pytest.mark.parametrize("after", [[], [v2.RandomCrop(40)], [v2.RandomResizedCrop(50)], [v2.RandomRotation(20)]])
+def test_mosaic_decodes_only_what_shows_to_the_pixels_of_whole_tiles(tmp_path, after):
+    sizes = [(400, 300), (96, 64), (50, 70), (1700, 1300)]
+    write(tmp_path, {f"a/{number}.jpg": encode(photo(number, size), "JPEG") for number, size in enumerate(sizes)})
+    parts, whole = (
+        folder(tmp_path, train_transform=[Mosaic(96, p=0.8), *after, v2.ToImage()], cache=cache).train_dataloader()
+        for cache in (False, "auto")
+    )
+    for _ in range(6):
+        assert pixels(parts) == pixels(whole)
 
 
 def test_mosaic_resumes_exactly(scenes):
