@@ -71,8 +71,8 @@ def render(
         pitch = layout[STORED_WIDTH] * channels
         tops, row_weights = taps(rows, radius, layout[REDUCTION])
         lefts, column_weights = taps(columns, radius, layout[REDUCTION])
-        tops -= layout[TOP]
-        lefts -= layout[LEFT]
+        _subtract(tops, layout[TOP])
+        _subtract(lefts, layout[LEFT])
         (top, bottom), (left, right) = _reach(tops, row_weights), _reach(lefts, column_weights)
         if min(top, left) < 0 or right > layout[STORED_WIDTH] or bottom > layout[STORED_HEIGHT]:
             raise ValueError("the picture is smaller than its header says")
@@ -85,11 +85,11 @@ def render(
         line = planes if copies else np.zeros(span + LANES, np.float32)
         run = _middle_run(lefts, channels) if copies else (0, 0, 1)
         starts, spread = (lefts, line) if copies else _spread(lefts, column_weights, left, channels, stride)
-        pads = strays = 0
+        pad_count = single_count = 0
         for x in range(width):
-            padded[pads] = singles[strays] = x
-            pads += columns.picks[x] == FILL
-            strays += columns.picks[x] != FILL and not run[0] <= x < run[1]
+            padded[pad_count] = singles[single_count] = x
+            pad_count += columns.picks[x] == FILL
+            single_count += columns.picks[x] != FILL and not run[0] <= x < run[1]
         together = band if copies else 1
         size = together * stride  # of a plane
         for first in range(0, height, together):
@@ -102,12 +102,12 @@ def render(
                     continue
                 start = layout[OFFSET] + tops[y] * pitch
                 if copies:
-                    _copy_row(memory, start, lefts, run, singles[:strays], channels, planes, size, at)
+                    _copy_row(memory, start, lefts, run, singles[:single_count], channels, planes, size, at)
                     _prefetch(memory, start + left * channels + _AHEAD, span)
                 else:
                     _blend_rows(memory, start + left * channels, pitch, row_weights, y, line, span)
                     _blend_columns(line, starts, spread, column_weights.shape[1], channels, planes, stride)
-                for pad in range(pads):
+                for pad in range(pad_count):
                     _pad(planes, size, at + padded[pad], colours)
             if mixed and channels == 3:
                 mix(planes, size, colours)
@@ -135,6 +135,13 @@ def _ends(axis: Axis) -> Axis:
         if ends[2] == FILL or FILL != pick < ends[2]:
             ends[2] = pick
     return Axis(axis.source, axis.resized, ends, axis.start, axis.pitch)
+
+
+@inline()
+def _subtract(values: Indices, amount: int) -> None:
+    """`-=` on an array is slow to compile."""
+    for index in range(len(values)):
+        values[index] -= amount
 
 
 @inline()
@@ -249,15 +256,14 @@ def _pad(planes: Floats, stride: int, x: int, colours: Floats) -> None:
 @inline()
 def _middle_run(lefts: Indices, channels: int) -> tuple[int, int, int]:
     """The start, end and direction of the run of neighbouring pixels that passes through the middle, if any."""
-    start = end = len(lefts) // 2
-    direction = -1 if start and lefts[start] < lefts[start - 1] else 1
-    while start and lefts[start - 1] == lefts[start] - direction:
-        start -= 1
-    while end + 1 < len(lefts) and lefts[end + 1] == lefts[end] + direction:
-        end += 1
-    if end + 1 - start < PIXELS or (channels == 1 and direction < 0):
-        return 0, 0, 1
-    return start, end + 1, direction
+    middle, start, end = len(lefts) // 2, 0, len(lefts)
+    direction = -1 if middle and lefts[middle] < lefts[middle - 1] else 1
+    for x in range(1, len(lefts)):
+        is_break = lefts[x] != lefts[x - 1] + direction
+        start = x if is_break and x <= middle else start
+        end = min(end, x) if is_break and x > middle else end
+    is_of_use = end - start >= PIXELS and (channels == 3 or direction > 0)
+    return (start, end, direction) if is_of_use else (0, 0, 1)
 
 
 @inline()

@@ -70,7 +70,9 @@ class Loader:
         """Which path runs, and why."""
         config = self._running.runner.config if self._running else self._worker_config()
         place = f"in {config.workers} worker processes" if config.start_method else f"on {config.workers} threads"
-        place, user_code = place if config.workers else "in the caller", list(dict.fromkeys(self._maker.user_code))
+        if not config.workers:
+            place = "in the caller"
+        user_code = list(dict.fromkeys(self._maker.user_code))
         if not user_code:
             return f"fused, {place}"
         return f"{'fused, ' if user_code == ['text_transform'] else ''}{place}, to run {', '.join(user_code)}"

@@ -110,12 +110,14 @@ class Report:
             f"{name.title()}: {least} to {most}, median {median}"
             for name, (least, median, most) in self.size_range().items()
         ]
-        lines += [f"Channel mean {self.mean}, standard deviation {self.std}"] if self.mean else []
+        if self.mean:
+            lines.append(f"Channel mean {self.mean}, standard deviation {self.std}")
         findings = {title: [each.message for each in problems] for title, problems in self.problems.items()}
         findings |= {
             title: [" = ".join(map(str, group[:_SHOWN])) for group in groups] for title, groups in self.copies.items()
         }
         for title, found in findings.items():
             lines += [f"{title}: {len(found) or 'none'}", *(f"  {each}" for each in found[:_SHOWN])]
-            lines += [f"  and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
+            if len(found) > _SHOWN:
+                lines.append(f"  and {len(found) - _SHOWN} more")
         return "\n".join(lines)

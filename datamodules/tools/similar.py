@@ -15,6 +15,7 @@ _SIDE, _FREQUENCIES = 16, 8
 _COSINES = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE)
 _ORDERS, _NEIGHBOURS = 12, 3
 _COMPARED_SIDE = 64
+_MOST_BITS_APART = 12  # of a hash's 64
 _THUMBNAIL_GAP = 6.0  # in brightness, on average
 _MOST_GAP = 24.0  # in brightness, at any pixel
 _MOST_SHARE = 0.3  # in colour, which JPEG keeps less well, as a share of the image's own contrast
@@ -67,13 +68,12 @@ def _likely_pairs(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
         keys = np.ascontiguousarray(np.packbits(bits[:, random.permutation(bits.shape[1])], axis=1)).view(">u8")[:, 0]
         order = np.argsort(keys)
         for distance in range(1, _NEIGHBOURS + 1):
-            close = np.bitwise_count(keys[order[:-distance]] ^ keys[order[distance:]]) <= 12
+            close = np.bitwise_count(keys[order[:-distance]] ^ keys[order[distance:]]) <= _MOST_BITS_APART
             for left, right in zip(order[:-distance][close].tolist(), order[distance:][close].tolist(), strict=True):
                 pair = min(left, right), max(left, right)
-                if (
-                    pair not in seen
-                    and np.abs(thumbnails[left].astype(np.int16) - thumbnails[right]).mean() < _THUMBNAIL_GAP
-                ):
+                if pair in seen:
+                    continue
+                if np.abs(thumbnails[left].astype(np.int16) - thumbnails[right]).mean() < _THUMBNAIL_GAP:
                     seen.add(pair)
                     yield pair
 

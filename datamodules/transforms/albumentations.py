@@ -24,10 +24,8 @@ class Albumentations:
 
     def __init__(self, pipeline: Any, kinds: Mapping[str, Kind], ignore_index: int) -> None:
         pipeline = _for_our_objects(pipeline) if Kind.OBJECTS in kinds.values() else pipeline
-        self._pipeline, self._zero_padded = (
-            _padding_masks_with(ignore_index, pipeline),
-            _padding_masks_with(0, pipeline),
-        )
+        self._pipeline = _padding_masks_with(ignore_index, pipeline)
+        self._zero_padded = _padding_masks_with(0, pipeline)
         self._kinds, self._ignore_index = kinds, ignore_index
         readers = [name_of(step) for step in leaves(pipeline) if op_of(step).reads_mask]
         if readers and (len(kinds) > 2 or not {Kind.IMAGE, Kind.MASK}.issuperset(kinds.values())):
@@ -113,9 +111,9 @@ def _moved_shapes(shapes: Shapes, result: Any) -> Shapes:
             )
         array[rows[:, -1].astype(np.int64)] = rows[:, :-1]
     height, width = _channels_first(result["image"]).shape[1:]
-    masks = (
-        None if shapes.silhouettes is None else np.asarray(result.get("masks", ()), np.uint8).reshape(-1, height, width)
-    )
+    masks = None
+    if shapes.silhouettes is not None:
+        masks = np.asarray(result.get("masks", ()), np.uint8).reshape(-1, height, width)
     return shapes.replaced((height, width), boxes, points, masks)
 
 
@@ -149,6 +147,6 @@ def _run(pipeline: Any, inputs: dict[str, Any], seed: int) -> Any:
 
 
 def _channels_first(image: Any) -> torch.Tensor:
-    return (
-        image if isinstance(image, torch.Tensor) else torch.from_numpy(np.atleast_3d(image).transpose(2, 0, 1).copy())
-    )
+    if isinstance(image, torch.Tensor):
+        return image
+    return torch.from_numpy(np.atleast_3d(image).transpose(2, 0, 1).copy())

@@ -25,13 +25,7 @@ class DetectionRecipe(DefaultRecipe):
         return cls((640, 640), area=None, flip=flip, centre=1.0, whole=True, target_format=target_format)
 
     def transform(self, training: bool, size: Size | None, resizes: bool = True) -> list[Any]:
-        sizing: list[Any] = []
-        if resizes and size and self.target_format == "detr":
-            sizing = [v2.Resize(size)]  # its boxes are fractions of the whole image, which padding would shift
-        elif resizes and (size or self.target_format == "yolo"):
-            sizing = [Letterbox(size or self.size)]
-        elif resizes and self.target_format == "detr":
-            sizing = [v2.RandomShortestSize(list(_DETR_SIDES if training else _DETR_SIDES[-1:]), _DETR_LONGEST)]
+        sizing = self._sizing(training, size) if resizes else []
         floats = [] if self.target_format == "yolo" else [v2.ToDtype(torch.float32, scale=True)]
         normalize = [v2.Normalize(self.mean, self.std)] if self.target_format == "detr" else []
         return [*sizing, *self._flips(training), v2.RGB(), v2.ToImage(), *floats, *normalize]
@@ -45,3 +39,10 @@ class DetectionRecipe(DefaultRecipe):
 
     def geometry(self, training: bool, **resize: Any) -> list[Any]:
         return [Letterbox(self.size), *self._flips(training)]
+
+    def _sizing(self, training: bool, size: Size | None) -> list[Any]:
+        if self.target_format == "detr" and size:
+            return [v2.Resize(size)]  # its boxes are fractions of the whole image, which padding would shift
+        if self.target_format == "detr":
+            return [v2.RandomShortestSize(list(_DETR_SIDES if training else _DETR_SIDES[-1:]), _DETR_LONGEST)]
+        return [Letterbox(size or self.size)] if size or self.target_format == "yolo" else []

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
@@ -44,9 +45,11 @@ class Letterbox(v2.Transform):
         if self.fill is None:
             return resized
         rows, columns = (wanted - side for wanted, side in zip(self.size, params["size"], strict=True))
-        levels = [self.fill] if isinstance(self.fill, int) else list(self.fill)
-        is_floats = hasattr(value, "is_floating_point") and value.is_floating_point()
-        fill = 0 if isinstance(value, tv_tensors.Mask) else [level / 255 for level in levels] if is_floats else levels
+        fill: list[float] = [self.fill] if isinstance(self.fill, int) else list(self.fill)
+        if isinstance(value, tv_tensors.Mask):
+            fill = [0]
+        elif isinstance(value, torch.Tensor) and value.is_floating_point():
+            fill = [level / 255 for level in fill]
         return v2.functional.pad(resized, [columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2], fill)
 
 

@@ -81,14 +81,11 @@ class Shapes(Follower):
             np.column_stack([each[: len(_PROBES)], np.ones(len(_PROBES))]) for each in (self.points(), points)
         )
         places = None if self.keypoints is None else points[len(_PROBES) :].reshape(*self.keypoints.shape[:2], 2)
-        shapes = (
-            self
-            if masks is None
-            else self._with(silhouettes=list(masks), placements=[Placement.whole(size)] * len(masks))
-        )
-        return shapes.within(
-            (size[0], size[1]), np.linalg.solve(before, after).T, boxes.clip(0, size[::-1] * 2), places
-        )
+        shapes = self
+        if masks is not None:
+            shapes = self._with(silhouettes=list(masks), placements=[Placement.whole(size)] * len(masks))
+        (height, width), matrix = size, np.linalg.solve(before, after).T
+        return shapes.within((height, width), matrix, boxes.clip(0, (width, height, width, height)), places)
 
     def within(self, size: Size, matrix: Matrix, boxes: Floats, places: Floats | None) -> Self:
         """In a new frame, which `matrix` leads to. The `boxes` are clipped to it, and what lies outside is gone."""

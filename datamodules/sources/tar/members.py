@@ -95,8 +95,8 @@ def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Memb
             if info.isdir() or any(is_junk_file(part) for part in name.split("/") if part != ".."):
                 continue
             is_text = without_gz(name).rpartition(".")[2].lower() in text_suffixes
-            if info.size >= (MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES) or info.issparse():
-                limit = MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES
+            limit = MAX_TEXT_BYTES if is_text else MAX_FILE_BYTES
+            if info.size >= limit or info.issparse():
                 raise DataError(f"{title}, member {name} is sparse, or past the limit of {limit >> 20:,} MiB.")
             opened.seek(info.offset_data)
             data = opened.read(info.size if is_text or is_remote else min(info.size, _START))
@@ -104,7 +104,8 @@ def members(file: File, title: str, text_suffixes: Collection[str]) -> list[Memb
             shape = shape_or_zeros(data) if is_remote and is_image_name(name) else None
             by_name[name] = Member(name, info.offset_data, info.size, checksum, shape, data if is_text else None)
             if info.islnk() or info.issym():
-                target = nfc(posixpath.normpath(posixpath.join(posixpath.dirname(name) * info.issym(), info.linkname)))
+                start = posixpath.dirname(name) if info.issym() else ""  # a hard link's is the archive's root
+                target = nfc(posixpath.normpath(posixpath.join(start, info.linkname)))
                 if target in by_name:
                     by_name[name] = by_name[target]._replace(name=name)
                 else:
