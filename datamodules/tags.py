@@ -13,7 +13,7 @@ class TagTransform(ABC):
     separator: str = ","
 
     def __call__(self, text: str, generator: random.Random | None = None) -> str:
-        """A loader gives a `generator` that is seeded for the sample, so the work can stay on its threads."""
+        """A loader gives a `generator` that is seeded for the sample, so the global ones are left alone."""
         tags = [tag.strip() for tag in text.split(self.separator) if tag.strip()]
         edited = self.edit(tags[self.keep :], generator or random.Random(random.getrandbits(64)))
         return (", " if self.separator == "," else self.separator).join([*tags[: self.keep], *edited])

@@ -93,8 +93,10 @@ def _parts(content: Any) -> list[dict[str, Any]]:
     # The line break beside a placeholder is LLaVA's format. Each template has its own.
     parts: list[dict[str, Any]] = []
     for number, text in enumerate([first, *others]):
-        parts += [{"type": IMAGE}] if number else []
-        parts += [{"type": TEXT, TEXT: text.strip("\n")}] if text.strip() else []
+        if number:
+            parts.append({"type": IMAGE})
+        if text.strip():
+            parts.append({"type": TEXT, TEXT: text.strip("\n")})
     return parts
 
 

@@ -47,7 +47,8 @@ def _text_lengths(table: Table, rows: Rows, images: Rows, encoder: Encoder, text
 
     def text(sample: dict[str, object], count: int) -> str:
         try:
-            sample |= {MESSAGES: as_messages(sample[MESSAGES], count)} if MESSAGES in sample else {}
+            if MESSAGES in sample:
+                sample[MESSAGES] = as_messages(sample[MESSAGES], count)
             return encoder.text(turns_of(sample, count, text_is_prompt))
         except OptionError:
             raise
@@ -58,7 +59,8 @@ def _text_lengths(table: Table, rows: Rows, images: Rows, encoder: Encoder, text
         for start in track(range(0, len(rows), _CHUNK), "Counting tokens"):
             own = rows[start : start + _CHUNK]
             fields = {name: table.columns[name].take(own) for name in names}
-            fields |= {MESSAGES: written_turns(table, own, list(fields[MESSAGES]))[0]} if MESSAGES in fields else {}
+            if MESSAGES in fields:
+                fields[MESSAGES] = written_turns(table, own, list(fields[MESSAGES]))[0]
             samples = (dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True))
             texts = list(map(text, samples, images[start : start + _CHUNK].tolist()))
             options = encoder.special_tokens(max(texts, key=len)) if isinstance(encoder, Chat) else {}

@@ -32,9 +32,8 @@ class Template:
 
     def dialogue(self, turns: list[Turn]) -> Rendered:
         text = self._text(turns)
-        first, *between = self._text([_marked(turn) if turn["role"] == ASSISTANT else turn for turn in turns]).split(
-            _MARK
-        )
+        marked = [_marked(turn) if turn["role"] == ASSISTANT else turn for turn in turns]
+        first, *between = self._text(marked).split(_MARK)
         if len(between) != sum(turn["role"] == ASSISTANT for turn in turns) or not text.startswith(first):
             raise DataError("the chat template rewrites its turns, so the answers cannot be found in the text")
         result, answers, start = first, [], len(first)

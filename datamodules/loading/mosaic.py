@@ -97,9 +97,9 @@ class MosaicReader(ImageReader):
         key = digest(_KEY, frame.seed)
         placers = self._placers(key, frame.progress.epoch)
         # Most recipes go on to show a third of the canvas, so only that part is decoded and laid.
-        shown = (
-            (0, 0, *self._size) if self._crops_by_boxes else self.needed(Frame(self._program, frame.seed), self._size)
-        )
+        shown = 0, 0, *self._size
+        if not self._crops_by_boxes:
+            shown = self.needed(Frame(self._program, frame.seed), self._size)
         # Each image is a tile of four samples in every pass.
         progress = frame.progress._replace(passes_left=len(_QUADRANTS) * frame.progress.passes_left)
         own, *frames = (_TileFrame(self._tiling, progress, place, shown) for place in placers)

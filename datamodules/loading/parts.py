@@ -162,8 +162,10 @@ class Part:
 
     @property
     def is_all_cached(self) -> bool:
-        """And ready for the kernel, with nothing else to read."""
-        if self.table.arrays or self.captions or len(self.programs) > 1 or self.formats(0) is None:
+        """And ready for the kernel, with nothing else to read. A stream's table has no rows, and so is not."""
+        if not len(self.table) or self.table.arrays or self.captions:
+            return False
+        if len(self.programs) > 1 or self.formats(0) is None:
             return False
         rows = self.table.rows_at(np.arange(len(self.table)))
         return all(reader.are_all_cached(rows) for reader in self.readers[0].values())

@@ -106,7 +106,7 @@ def _opened_while(
 ) -> Iterator[tuple[int, Image.Image]]:
     """A sample of the column's images, with their rows, up to the first that is not wanted."""
     chosen = np.unique(np.linspace(0, len(table) - 1, _MASKS_TO_JUDGE).astype(np.int64)) if len(table) else np.arange(0)
-    if not (isinstance(column, Arrays)):
+    if not isinstance(column, Arrays):
         for row in table.rows_at(chosen).tolist():
             if any(suffix in column.name(row).partition(" (")[0].lower() for suffix in _SHALLOW):
                 return

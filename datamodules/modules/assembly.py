@@ -242,7 +242,8 @@ def _check_nothing_stays_behind(steps: UserSteps, table: Table, options: Options
     plain = [
         name for name, each in table.fields.items() if each.frame and name != IMAGE and each.kind is not Kind.OBJECTS
     ]
-    plain += ["keypoints"] if "keypoints" in options.targets else []
+    if "keypoints" in options.targets:
+        plain.append("keypoints")
     if plain:
         for option, transform in steps.sample_transforms.items():
             for step in leaves(transform):

@@ -117,7 +117,8 @@ class ImageFolderDataModule(DataModule, _Rooted):
     def _read_folders(self, roots: Mapping[str, Path]) -> dict[str, Table]:
         """A root under no split's name holds its own splits."""
         accepts, ignore = self._accepts(), listing.folders_to_ignore(roots.values(), self.ignore)
-        ignore += [absolute(self.split_file).name] if self.split_file else []
+        if self.split_file:
+            ignore.append(absolute(self.split_file).name)
         if self.pattern is not None:
             return read_by_pattern(
                 roots, self.pattern, accepts, self.given_classes, ignore, self.split_values, self.skipped

@@ -52,10 +52,8 @@ class Selection:
         if MESSAGES not in columns and (name := next(turns, None)):
             told[MESSAGES] = name
         given: dict[str, str | None] = {**told, **columns}
-        listed, may_lack_images = (
-            given.pop(IMAGES, None),
-            given.get(MESSAGES) or not given.keys().isdisjoint(self.arrays),
-        )
+        listed = given.pop(IMAGES, None)
+        may_lack_images = given.get(MESSAGES) or not given.keys().isdisjoint(self.arrays)
         if listed is None:
             mapped = [name for name in arrays if normalize_name(name) == normalize_name(str(given.get(IMAGE)))]
             single = mapped if IMAGE in given else [name for name in named_like(IMAGE, free) if name not in told]
