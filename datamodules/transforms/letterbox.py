@@ -45,9 +45,9 @@ class Letterbox(v2.Transform):
         if self.fill is None:
             return resized
         rows, columns = (wanted - side for wanted, side in zip(self.size, params["size"], strict=True))
-        fill: list[float] = [self.fill] if isinstance(self.fill, int) else list(self.fill)
+        fill: Any = [self.fill] if isinstance(self.fill, int) else list(self.fill)
         if isinstance(value, tv_tensors.Mask):
-            fill = [0]
+            fill = 0
         elif isinstance(value, torch.Tensor) and value.is_floating_point():
             fill = [level / 255 for level in fill]
         return v2.functional.pad(resized, [columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2], fill)

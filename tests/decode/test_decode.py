@@ -59,9 +59,10 @@ FILES = {
     ),
     "palette PNG": (encode(PALETTE), PALETTE.convert("RGB")),
 }
-if features.check("avif"):  # some builds of Pillow lack it
-    FILES["AVIF"] = (data := encode(PHOTO, "AVIF"), as_pillow_shows(data))
-for kind in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF"):
+AVIF = ["AVIF"] if features.check("avif") else []  # some builds of Pillow lack it
+for kind in AVIF:
+    FILES[kind] = (data := encode(PHOTO, kind), as_pillow_shows(data))
+for kind in ("JPEG", "PNG", "WEBP", "TIFF", *AVIF):
     FILES[f"turned {kind}"] = (data := encode(PHOTO, kind, exif=turned(6)), as_pillow_shows(data))
 
 
